@@ -1,7 +1,6 @@
 """One optimization step of a DDPM, and the checkpoint of everything that a step changes."""
 
 import copy
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,9 @@ from pai_torch.diffusion.priors.acceleration import select_dtype
 from pai_torch.diffusion.training.settings import TrainingSettings
 from pai_torch.io.atomic import write_atomically
 
+# Every release must resume from each earlier version. docs/training-priors.md describes the layout.
+_FORMAT_VERSION = "1"
+_ADAM_STATE_NAMES = ("step", "exp_avg", "exp_avg_sq")
 _MAX_NUM_WARMUP_STEPS = 500
 _MAX_GRADIENT_NORM = 1.0
 
@@ -86,32 +88,59 @@ class Trainer:
     def save_checkpoint(self, path: Path) -> None:
         self._check_finite(nn.utils.get_total_norm(self._unet.parameters()), "the norm of the weights")
         tensors = self._get_weights() | {"losses": torch.tensor(self.losses, dtype=torch.float64)}
-        for index, state in self._optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer/{index}/{name}": value for name, value in state.items()}
+        for name, parameter in self._unet.named_parameters():
+            if state := self._optimizer.state.get(parameter):
+                tensors |= {f"optimizer/{name}/{key}": state[key] for key in _ADAM_STATE_NAMES}
+        if scaler_state := self._scaler.state_dict():
+            tensors["scaler/scale"] = torch.tensor(scaler_state["scale"])
+            tensors["scaler/growth_tracker"] = torch.tensor(scaler_state["_growth_tracker"])
         tensors = {key: value.cpu().contiguous() for key, value in tensors.items()}
         # save_file has a temporary file of its own, which a resumed run would not recognize and delete.
         with write_atomically(path) as temporary_path:
-            temporary_path.write_bytes(save(tensors, {"scaler": json.dumps(self._scaler.state_dict())}))
+            temporary_path.write_bytes(save(tensors, {"format_version": _FORMAT_VERSION}))
 
     def load_checkpoint(self, path: Path) -> None:
-        parameters, optimizer_state = list(self._unet.parameters()), self._optimizer.state_dict()
         try:
             with safe_open(path, "pt") as file:
-                for key, weight in self._get_weights().items():
-                    weight.copy_(file.get_tensor(key))
-                for key in filter(lambda key: key.startswith("optimizer/"), file.keys()):
-                    _, index, name = key.split("/")
-                    value = file.get_tensor(key)
-                    # A moment gets the memory format of its parameter, as in an uninterrupted run.
-                    value = torch.empty_like(parameters[int(index)]).copy_(value) if value.ndim else value.clone()
-                    optimizer_state["state"].setdefault(int(index), {})[name] = value
-                self.losses = file.get_tensor("losses").tolist()
-                scaler_state = json.loads(file.metadata()["scaler"])
-        except (SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
+                version = (file.metadata() or {}).get("format_version")
+                if version == _FORMAT_VERSION:
+                    self._load_state(file)
+        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"cannot resume from {path} ({error}); pass --force to start again") from error
+        if version != _FORMAT_VERSION:
+            raise InputError(
+                f"cannot resume from {path}: it has format_version {version}, but this release supports only "
+                f"{_FORMAT_VERSION}; use the release that wrote it, or a later one"
+            )
+
+    def _load_state(self, file: Any) -> None:
+        unread_keys = set(file.keys())
+
+        def read_tensor(key: str, shape: tuple[int, ...] | None = None) -> Tensor:
+            value: Tensor = file.get_tensor(key)
+            if shape is not None and value.shape != shape:
+                raise ValueError(f"{key} has shape {tuple(value.shape)}, expected {tuple(shape)}")
+            unread_keys.remove(key)
+            return value
+
+        for key, weight in self._get_weights().items():
+            weight.copy_(read_tensor(key, weight.shape))
+        optimizer_state = self._optimizer.state_dict()
+        for index, (name, parameter) in enumerate(self._unet.named_parameters()):
+            # A parameter has no state before its first update, which an overflow in float16 delays.
+            if (step_key := f"optimizer/{name}/step") in unread_keys:
+                # A moment gets the memory format of its parameter, as in an uninterrupted run.
+                optimizer_state["state"][index] = {"step": read_tensor(step_key, ()).clone()} | {
+                    key: torch.empty_like(parameter).copy_(read_tensor(f"optimizer/{name}/{key}", parameter.shape))
+                    for key in _ADAM_STATE_NAMES[1:]
+                }
         self._optimizer.load_state_dict(optimizer_state)
-        if scaler_state:
-            self._scaler.load_state_dict(scaler_state)
+        if "scaler/scale" in unread_keys:
+            scale, count = float(read_tensor("scaler/scale", ())), int(read_tensor("scaler/growth_tracker", ()))
+            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": count})
+        self.losses = read_tensor("losses").tolist()
+        if unread_keys:
+            raise ValueError(f"{min(unread_keys)} is an unexpected key")
 
     def _get_weights(self) -> dict[str, Tensor]:
         return {**self._unet.state_dict(prefix="unet/"), **self.ema_unet.state_dict(prefix="ema/")}
