@@ -3,6 +3,7 @@
 import os
 import struct
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -130,6 +131,8 @@ def _unpremultiply_alpha(samples: NDArray[Any]) -> NDArray[Any]:
 def _decode_pillow_image(image: Image.Image) -> Raster:
     _check_num_pixels(*image.size)
     image.load()
+    if _has_signed_bytes(image) and (minimum := np.asarray(image).view(np.int8).min()) < 0:
+        raise InputError(f"its signed 8-bit samples include {minimum}, below 0")
     if image.mode.startswith("I"):
         samples = np.asarray(image)
         if samples.min() < 0 or samples.max() > 65535:
@@ -143,6 +146,11 @@ def _decode_pillow_image(image: Image.Image) -> Raster:
     return _build_raster(np.atleast_3d(samples), image)
 
 
+def _has_signed_bytes(image: Image.Image) -> bool:
+    """Pillow reads the signed 8-bit samples of a TIFF file as unsigned."""
+    return image.mode == "L" and getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat) == (2,)
+
+
 def _is_gray(image: Image.Image) -> bool:
     if image.mode in ("P", "PA"):
         palette = image.getpalette() or []
@@ -152,7 +160,10 @@ def _is_gray(image: Image.Image) -> bool:
 
 def _build_raster(samples: NDArray[Any], image: Image.Image) -> Raster:
     """Apply the orientation and the color space of `image` to its `samples`."""
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = None
+    # An EXIF block with an invalid header states no orientation, and does not affect the samples.
+    with suppress(SyntaxError):
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
     if orientation in (5, 6, 7, 8):
         samples = samples.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):

@@ -88,9 +88,23 @@ def _parse_table(text: str) -> NDArray[np.float64]:
         values.append([_parse_number(cell, line_number, has_decimal_comma) for cell in row])
         if len(row) != len(values[0]):
             raise InputError(f"line {line_number} has {len(row)} values, but the first row has {len(values[0])}")
-    if len(values) > 2 and values[0] == list(range(len(values) - 1)):
+    kernel = np.array(values, dtype=np.float64)
+    if _starts_with_indices(kernel):
         raise InputError("its first row is the column indices 0, 1, ...; save it with no header, or as .npy")
-    return np.array(values, dtype=np.float64)
+    if _starts_with_indices(kernel.T):
+        raise InputError("its first column is the row indices 0, 1, ...; save it with no index, or as .npy")
+    return kernel
+
+
+def _starts_with_indices(table: NDArray[np.float64]) -> bool:
+    """Return whether the first row is the header 0, 1, ... that pandas writes."""
+    if table.ndim != 2 or min(table.shape) < 2 or table.size == 4:
+        return False
+    height, width = table.shape
+    if not np.array_equal(table[0], np.arange(width)):
+        return False
+    # An integer kernel can start with 0, 1 or, like a square diagonal blur, with 0, 1, 2.
+    return width not in (2, height) or not np.array_equal(table, table.round())
 
 
 def _split_cells(text: str) -> dict[int, list[str]]:

@@ -332,3 +332,18 @@ def test_pixel_limit_is_checked_before_decoding(tmp_path, width):
     write_png_chunks(tmp_path / "image.png", struct.pack(">IIBB3x", width, 10000, 8, 2), b"")
     with pytest.raises(InputError, match="limit of 120 megapixels"):
         read_image(tmp_path / "image.png")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_invalid_exif_block_is_ignored(tmp_path, suffix):
+    source = Image.fromarray(generate_samples((5, 7, 3)))
+    source.save(tmp_path / f"plain.{suffix}", dpi=(72, 72))
+    source.save(tmp_path / f"invalid.{suffix}", dpi=(72, 72), exif=b"Exif\0\0not a TIFF header")
+    assert read_image(tmp_path / f"invalid.{suffix}").pixels.equal(read_image(tmp_path / f"plain.{suffix}").pixels)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_negative_tiff_samples_are_refused(tmp_path, dtype):
+    (tmp_path / "image.tif").write_bytes(imagecodecs.tiff_encode(np.array([[-5, 0], [1, 100]], dtype)))
+    with pytest.raises(InputError, match=r"samples .* -5"):
+        read_image(tmp_path / "image.tif")

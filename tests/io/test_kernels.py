@@ -57,6 +57,9 @@ def test_savetxt_round_trip_is_exact(tmp_path_factory, kernel, delimiter):
         (b"#DIV/0!,2\n1,2", "line 1 has '#DIV/0!'"),
         (b"a,b\n1,2", "line 1 has 'a'"),
         (b"0,1\n0.25,0.25\n0.25,0.25", "column indices"),
+        (b"0,1,2,3\n0.25,0.25,0.25,0.25", "column indices"),
+        (b"0,1,2\n0.1,0.2,0.1\n0.2,0.2,0.2", "column indices"),
+        (b"0,1,2,1\n1,2,4,2\n2,1,2,1", "row indices"),
         (b"1 nan\n1 1", "row 1, column 2 is nan"),
         (b"1,024;2\n3;4", "line 1 has '1,024'"),
         (b"1,5;2.5\n3;4", "line 1 has '1,5'"),
@@ -68,6 +71,12 @@ def test_invalid_text_names_the_cause(tmp_path, content, cause):
     (tmp_path / "kernel.txt").write_bytes(content)
     with pytest.raises(InputError, match=rf"kernel\.txt: .*{cause}"):
         read_kernel(tmp_path / "kernel.txt")
+
+
+@pytest.mark.parametrize("kernel", [[[0, 1, 2], [1, 2, 1], [2, 1, 0]], [[0, 1, 0], [1, 2, 1]]])
+def test_integer_kernel_may_start_with_consecutive_values(tmp_path, kernel):
+    np.savetxt(tmp_path / "kernel.txt", kernel, fmt="%d")
+    assert read_kernel(tmp_path / "kernel.txt").tolist() == kernel
 
 
 @pytest.mark.parametrize("array", [np.array(KERNEL, ">f4"), np.asfortranarray(KERNEL), np.array([[KERNEL]])])
