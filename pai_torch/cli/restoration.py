@@ -1,6 +1,7 @@
 """What the restoration commands share: the call of `restore_image`, and the summary."""
 
 import json
+import math
 import time
 from collections import Counter
 from datetime import timedelta
@@ -12,9 +13,12 @@ import click
 
 from pai_torch.cli.restoration_outputs import RestorationOutputs
 from pai_torch.core.errors import InputError
-from pai_torch.diffusion import Restoration, load_prior, restore_image
+from pai_torch.diffusion import DiffusionPrior, Restoration, load_prior, restore_image
+from pai_torch.diffusion.evaluation.scores import MAX_PSNR
 from pai_torch.diffusion.priors.checkpoints import DEFAULT_PRIOR
+from pai_torch.diffusion.restoration import check_task
 from pai_torch.diffusion.tasks import RestorationTask, build_task
+from pai_torch.io.images import read_image
 from pai_torch.plotting.restoration import compute_pixel_std
 
 
@@ -36,11 +40,8 @@ def run_restoration(
     for outputs in jobs:
         outputs.check(input_paths, force=force)
     if len(images) > 1:
-        # A bad file is refused before the first image is restored.
-        task_options = {name: value for name, value in options.items() if name in signature(build_task).parameters}
-        for image in images:
-            build_task(image, **task_options)
         prior = load_prior(prior, device=options["device"])
+        _check_images(images, prior, options)
 
     def announce_task(task: RestorationTask, expected_seconds: float | None) -> None:
         if task.truth is not None:
@@ -68,6 +69,18 @@ def run_restoration(
         del restoration
 
 
+def _check_images(images: tuple[Path, ...], prior: DiffusionPrior, options: dict[str, Any]) -> None:
+    """Raise InputError, with the path of the image, if `restore_image` would refuse one of `images`."""
+    task_options = {name: value for name, value in options.items() if name in signature(build_task).parameters}
+    sampler_options = {name: options[name] for name in ("variant", "num_samples", "num_particles", "num_steps")}
+    for path in images:
+        image = read_image(path)
+        try:
+            check_task(build_task(image, **task_options), prior, **sampler_options)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+
 def _assign_output_directories(
     command_name: str, images: tuple[Path, ...], output_directory: Path | None
 ) -> dict[RestorationOutputs, Path]:
@@ -91,8 +104,8 @@ def _summarize(restoration: Restoration) -> dict[str, Any]:
         "num_steps": restoration.num_steps,
         "num_denoiser_evaluations": restoration.num_denoiser_evaluations,
         "device": restoration.device,
-        "masked_fraction": None if hole is None else float(hole.float().mean()),
-        "psnr": psnr,
+        "masked_fraction": None if hole is None else int(hole.count_nonzero()) / hole.numel(),
+        "psnr": None if psnr is None else min(psnr, MAX_PSNR),
         "mean_std": None,
         "max_std": None,
     }
@@ -102,10 +115,16 @@ def _summarize(restoration: Restoration) -> dict[str, Any]:
     return summary
 
 
+def _format_percentage(fraction: float) -> str:
+    """Use enough decimal places for two significant digits of both `fraction` and 1 − `fraction`."""
+    num_decimals = max(1, -1 - math.floor(math.log10(min(fraction, 1 - fraction))))
+    return f"{fraction:.{num_decimals}%}"
+
+
 def _format_summary(metadata: dict[str, Any], has_default_num_samples: bool) -> str:
     lines = []
     if metadata["masked_fraction"] is not None:
-        lines.append(f"Filled {metadata['masked_fraction']:.1%} of the pixels.")
+        lines.append(f"Filled {_format_percentage(metadata['masked_fraction'])} of the pixels.")
     if metadata["psnr"] is not None:
         lines.append(f"PSNR against the input: {metadata['psnr']:.2f} dB.")
     if metadata["mean_std"] is not None:

@@ -117,9 +117,7 @@ def restore_image(
         blur_kernel=blur_kernel,
         noise_std=noise_std,
     )
-    max_num_samples = MAX_NUM_SAMPLE_VALUES // (len(task.observation.pixels) * math.prod(task.output_size))
-    if (num_samples or 0) > max_num_samples:
-        raise InputError(f"num_samples must be at most {max_num_samples} for this image, got {num_samples}")
+    _check_num_samples(task, num_samples)
     if not isinstance(prior, DiffusionPrior):
         prior = load_prior(DEFAULT_PRIOR if prior is None else prior, device=device)
     sampler = PhotographSampler(task, prior, variant, num_particles, num_steps)
@@ -137,11 +135,34 @@ def restore_image(
         on_estimate(task.build_image(estimate))
 
     if num_samples is None:
-        limit = min(_MAX_DEFAULT_SAMPLING_SECONDS / seconds_per_sample, max_num_samples)
+        limit = min(_MAX_DEFAULT_SAMPLING_SECONDS / seconds_per_sample, _compute_max_num_samples(task))
         num_samples = next((count for count in _DEFAULT_SAMPLE_COUNTS if count <= limit), 0)
     samples = sampler.run(num_samples, 1.0, seed, show_progress) if num_samples else estimate[None][:0]
     num_evaluations += sampler.count_evaluations(num_samples, temperature=1)
     return Restoration(task, estimate, samples, sampler.num_particles, sampler.num_steps, num_evaluations, prior.device)
+
+
+def check_task(
+    task: RestorationTask,
+    prior: DiffusionPrior,
+    *,
+    variant: Variant,
+    num_samples: int | None,
+    num_particles: int | None,
+    num_steps: int | None,
+) -> None:
+    """Raise InputError if `restore_image` would refuse `task` with these arguments. The network is not evaluated."""
+    _check_num_samples(task, num_samples)
+    PhotographSampler(task, prior, variant, num_particles, num_steps)
+
+
+def _compute_max_num_samples(task: RestorationTask) -> int:
+    return MAX_NUM_SAMPLE_VALUES // (len(task.observation.pixels) * math.prod(task.output_size))
+
+
+def _check_num_samples(task: RestorationTask, num_samples: int | None) -> None:
+    if (num_samples or 0) > (max_num_samples := _compute_max_num_samples(task)):
+        raise InputError(f"num_samples must be at most {max_num_samples} for this image, got {num_samples}")
 
 
 @torch.no_grad()

@@ -91,6 +91,8 @@ def build_task(
 
 
 def _build_central_box(height: int, width: int) -> Tensor:
+    if height * width == 1:
+        raise InputError("the image is 1x1, so a central box would leave no observed pixel")
     size = max(1, min(height // 2, width // 2, _MAX_BOX_SIZE))
     top, left = (height - size) // 2, (width - size) // 2
     hole = torch.zeros(height, width, dtype=torch.bool)

@@ -1,16 +1,21 @@
+import io
 import json
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 
 from pai_torch.cli.main import main
 from pai_torch.diffusion import restoration
+from pai_torch.io.images import read_image
 
 SCRIPTS_DIRECTORY = Path(__file__).parents[2] / "scripts"
 
@@ -99,6 +104,114 @@ def test_masked_pixels_affect_no_image(run_command, size):
     assert [name for name in first if first[name] != second[name]] == ["metadata.json"]
 
 
+def build_exif_with_thumbnail(thumbnail):
+    """Return an EXIF block with an empty IFD0, and an IFD1 that points to the JPEG bytes `thumbnail`."""
+    entries = struct.pack("<HHII", 0x0201, 4, 1, 44) + struct.pack("<HHII", 0x0202, 4, 1, len(thumbnail))
+    return b"Exif\0\0II*\0" + struct.pack("<IHIH", 8, 0, 14, 2) + entries + bytes(4) + thumbnail
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_masked_pixels_and_exif_thumbnail_reach_no_output(run_command, suffix):
+    # The hole is one JPEG block, so its content does not change the decoded pixels outside it.
+    Image.fromarray(np.pad(np.ones((8, 8), dtype=bool), 8)).save("block_mask.png")
+    source, outputs = Image.open("image.png").resize((24, 24)), []
+    for color in ("red", "blue"):
+        source.paste(color, (8, 8, 16, 16))
+        source.resize((12, 12)).save(thumbnail := io.BytesIO(), "JPEG")
+        source.save(f"photo.{suffix}", exif=build_exif_with_thumbnail(thumbnail.getvalue()), subsampling=0)
+        assert thumbnail.getvalue() in Path(f"photo.{suffix}").read_bytes()
+        run_command(f"inpaint --image photo.{suffix} --mask block_mask.png --num-samples 2 --force")
+        files = read_files("outputs/photo-inpaint")
+        outputs.append(files | {"metadata.json": json.loads(files["metadata.json"]) | {"seconds": None}})
+    assert len(outputs[0]) == 7
+    assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "fraction", "text"),
+    [
+        ("", 16 / 256, "6.2%"),
+        ("--invert-mask", 240 / 256, "93.8%"),
+        ("--dilate-mask 1", 36 / 256, "14.1%"),
+        ("--image large.png --mask pixel_mask.png", 1 / 4096, "0.024%"),
+    ],
+)
+def test_summary_gives_the_masked_fraction(run_command, options, fraction, text):
+    Image.open("image.png").resize((64, 64)).save("large.png")
+    Image.fromarray(np.pad([[True]], (31, 32))).save("pixel_mask.png")
+    _, stdout, _ = run_command(f"inpaint --mask mask.png --num-samples 0 --output-directory out {options}")
+    assert f"Filled {text} of the pixels." in stdout
+    assert json.loads(Path("out/metadata.json").read_text())["masked_fraction"] == fraction
+
+
+def test_exact_estimate_has_a_finite_psnr_in_json(run_command, monkeypatch):
+    monkeypatch.setattr(restoration, "compute_psnr", lambda estimate, truth: float("inf"))
+    assert json.loads(run_command("inpaint --num-samples 0 --json")[1])["psnr"] == 100
+
+
+def test_rotated_heic_photograph_lines_up_with_its_mask(run_command):
+    exif, hole = Image.Exif(), np.pad(np.ones((4, 4), dtype=bool), ((2, 58), (3, 41)))
+    exif[0x0112], stored = 6, Image.open("image.png").convert("L").convert("RGB").resize((64, 48))
+    pillow_heif.from_bytes("RGB", stored.size, stored.tobytes()).save("phone.heic", exif=exif.tobytes(), quality=95)
+    Image.fromarray(hole).save("upright_mask.png")
+    run_command("inpaint --image phone.heic --mask upright_mask.png --num-samples 0 --output-directory out")
+    restored = np.array(Image.open("out/restored.png"))
+    assert np.array_equal((restored != np.asarray(pillow_heif.open_heif("phone.heic"))).any(-1), hole)
+    assert np.abs(restored - np.rot90(np.array(stored, dtype=float), -1))[~hole].mean() < 10
+
+
+@pytest.mark.parametrize(
+    ("command_line", "factor"),
+    [("inpaint --mask mask.png", 1), ("deblur --kernel 0.8 --noise-std 0.1", 1), ("super-resolve --factor 2", 2)],
+)
+def test_outputs_keep_alpha_and_the_icc_profile(run_command, command_line, factor):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    source, alpha = Image.open("image.png"), np.full((16, 16), 255, dtype=np.uint8)
+    alpha[:3] = 0
+    source.putalpha(Image.fromarray(alpha))
+    source.save("layer.png", icc_profile=profile)
+    run_command(f"{command_line} --image layer.png --num-samples 2 --output-directory out")
+    expected = Image.fromarray(alpha).resize((16 * factor, 16 * factor), Image.Resampling.BILINEAR)
+    for name in ("restored.png", "mean.png", "samples/sample_001.png"):
+        with Image.open(f"out/{name}") as output:
+            assert output.info["icc_profile"] == profile
+            np.testing.assert_allclose(np.array(output.getchannel("A"), dtype=int), expected, atol=1)
+
+
+@pytest.mark.parametrize("num_channels", [1, 3])
+def test_outputs_keep_every_bit_of_16_bit_observed_pixels(run_command, num_channels):
+    samples = np.random.default_rng(0).integers(0, 2**16, (16, 16, num_channels), dtype=np.uint16)
+    Path("deep.png").write_bytes(imagecodecs.png_encode(samples))
+    run_command("inpaint --image deep.png --mask mask.png --num-samples 3 --output-directory out")
+    is_observed = ~np.array(Image.open("mask.png"))
+    for name in ("restored.png", "mean.png", "samples/sample_001.png"):
+        output = np.atleast_3d(imagecodecs.png_decode(Path("out", name).read_bytes()))
+        assert np.array_equal(output[is_observed], samples[is_observed])
+
+
+@pytest.mark.parametrize(
+    ("scheduler_options", "options"),
+    [
+        ({"variance_type": "learned_range"}, {"out_channels": 6}),
+        ({"prediction_type": "v_prediction", "beta_schedule": "squaredcos_cap_v2"}, {}),
+        ({}, {"in_channels": 1, "out_channels": 1}),
+    ],
+)
+def test_each_kind_of_checkpoint_restores_an_image(run_command, save_checkpoint, scheduler_options, options):
+    Image.open("image.png").convert("L").resize((21, 18)).save("gray.png")
+    directory = save_checkpoint(scheduler_options, **options)
+    assert run_command(f"inpaint --image gray.png --prior {directory} --num-samples 2 --output-directory out")[0] == 0
+    assert read_image("out/restored.png").pixels.shape == (1, 18, 21)
+
+
+def test_color_image_for_a_gray_prior_is_refused_before_any_output(run_command, save_checkpoint):
+    Image.open("image.png").convert("L").save("gray.png")
+    directory = save_checkpoint(in_channels=1, out_channels=1)
+    status, _, stderr = run_command(f"inpaint --image gray.png image.png --prior {directory}")
+    assert (status, "image.png: the image is in color" in stderr) == (2, True)
+    assert not Path("outputs").exists()
+
+
 def test_earlier_output_needs_force_and_an_input_is_never_replaced(run_command):
     directory = Path("outputs/image-inpaint")
     run_command("inpaint --num-samples 3")
@@ -128,6 +241,9 @@ def test_slow_run_writes_the_estimate_and_names_the_option(run_command, monkeypa
         ("inpaint --image image.png text.png", "text.png"),
         ("inpaint --image image.png ./image.png", "share an output directory"),
         ("inpaint --mask small_mask.png", "8x8"),
+        ("inpaint --image small_mask.png image.png --mask small_mask.png", "image.png: The mask"),
+        ("inpaint --image small_mask.png image.png --num-samples 2000000", "image.png: num_samples"),
+        ("inpaint --image pixel.png", "1x1"),
         ("inpaint --noise-std 25", "0-1 scale"),
         ("inpaint --noise-std nan", "0-1 scale"),
         ("inpaint --num-steps 0", "--num-steps"),
@@ -146,6 +262,7 @@ def test_slow_run_writes_the_estimate_and_names_the_option(run_command, monkeypa
 )
 def test_bad_input_gives_one_line_and_no_output(run_command, command_line, cause):
     Path("text.png").write_text("text")
+    Image.new("L", (1, 1)).save("pixel.png")
     Image.fromarray(np.eye(8, dtype=bool)).save("small_mask.png")
     paths = set(Path().iterdir())
     status, stdout, stderr = run_command(command_line)

@@ -16,7 +16,7 @@ from pai_torch.core.metrics import (
 from pai_torch.diffusion.evaluation.degradations import Degradation
 
 # An exact estimate has an infinite PSNR, which has no mean and no JSON form.
-_MAX_PSNR = 100.0
+MAX_PSNR = 100.0
 
 
 def compute_scores(
@@ -26,7 +26,7 @@ def compute_scores(
     truth, hole = degradation.truth, degradation.hole
     spread, error = compute_spread_and_error(samples, truth)
     scores = {
-        "psnr": min(compute_psnr(estimate, truth), _MAX_PSNR),
+        "psnr": min(compute_psnr(estimate, truth), MAX_PSNR),
         "ssim": compute_ssim(estimate, truth),
         "crps": 255 * float(compute_crps(samples, truth).mean()),
         "interval_coverage": float(compute_interval_coverage(samples, truth, interval_probability).mean()),
@@ -34,7 +34,7 @@ def compute_scores(
         "error": 255 * error,
     }
     if hole is not None:
-        scores["hole_psnr"] = min(compute_psnr(estimate[:, hole], truth[:, hole]), _MAX_PSNR)
+        scores["hole_psnr"] = min(compute_psnr(estimate[:, hole], truth[:, hole]), MAX_PSNR)
     return scores
 
 
