@@ -1,5 +1,6 @@
 """Find and decode the images under a directory, one at a time in each process."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,17 @@ def _merge_dicts[T](own_values: dict[str, T], group: ProcessGroup) -> dict[str, 
     return dict(sorted(merged.items()))
 
 
+def _is_output_directory(directory: Path) -> bool:
+    """Return whether a restoration command or a `RunDirectory` wrote `directory`."""
+    try:
+        if all((directory / name).is_file() for name in ("restored.png", "comparison.png", "metadata.json")):
+            return True
+        settings = json.loads((directory / "settings.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(settings, dict) and {"format_version", "image_digest"} <= settings.keys()
+
+
 def _list_files(directory: Path, excluded_directory: Path) -> tuple[list[str], dict[str, str]]:
     """Return the sorted names of the regular, visible files, and the cause for each other entry."""
     if not directory.is_dir():
@@ -83,6 +95,9 @@ def _list_files(directory: Path, excluded_directory: Path) -> tuple[list[str], d
             for name in subdirectory_names
             if not name.startswith(".") and (parent / name).resolve() != excluded_directory
         ]
+        for path in [parent / name for name in subdirectory_names if _is_output_directory(parent / name)]:
+            subdirectory_names.remove(path.name)
+            skipped_files[path.relative_to(directory).as_posix()] = "it is the output directory of another run"
         for path in (parent / name for name in file_names + hidden_names):
             name = path.relative_to(directory).as_posix()
             if path.name.startswith("."):

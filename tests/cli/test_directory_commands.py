@@ -19,11 +19,12 @@ from safetensors.torch import load_file
 from pai_torch.cli.evaluate_restoration import run_evaluation
 from pai_torch.cli.main import main
 from pai_torch.cli.train_prior import run_prior_training
-from pai_torch.diffusion import load_prior
-from pai_torch.diffusion.evaluation import EvaluationSettings
+from pai_torch.core.errors import NonFiniteError
+from pai_torch.diffusion import load_prior, restoration
+from pai_torch.diffusion.evaluation import EvaluationSettings, evaluate_restoration
 from pai_torch.diffusion.evaluation import run as evaluation_run
 from pai_torch.diffusion.evaluation.degradations import TASK_NAMES
-from pai_torch.diffusion.training import TrainingSettings
+from pai_torch.diffusion.training import TrainingSettings, train_prior
 from pai_torch.diffusion.training.trainer import Trainer
 
 SCRIPT_PATH = Path(__file__).parents[2] / "scripts" / "train_prior.py"
@@ -257,6 +258,9 @@ def test_corrupt_checkpoint_is_refused(run_command, monkeypatch):
         (TRAIN.replace("images", "prior"), "prior has no usable image"),
         (TRAIN.replace("images", "missing"), "does not exist"),
         ("train-prior images --prior prior --output-directory prior --force", "would replace the input"),
+        ("train-prior images --prior images/a.jpg", "is a file; fine-tuning needs"),
+        (f"{TRAIN} --size 80000000", "120 megapixels"),
+        (f"{EVALUATE} --size 80000000", "120 megapixels"),
         (f"{EVALUATE} --num-samples 1", "num_samples must be an integer of at least 2"),
         (f"{EVALUATE} --noise-std 25", "0-1 scale"),
     ],
@@ -308,3 +312,46 @@ def test_help_does_not_import_torch():
     process = subprocess.run([sys.executable, "-X", "importtime", SCRIPT_PATH, "-h"], capture_output=True, text=True)
     assert "--ema-decay" in process.stdout
     assert "torch" not in {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+
+
+def test_outputs_of_other_runs_are_not_inputs(run_command):
+    Path("images/nested/settings.json").write_text('{"format_version": 1}')
+    run_command(f"{TRAIN} --output-directory images/model")
+    run_command(f"{EVALUATE} --output-directory images/scores")
+    run_command("inpaint --image images/b.png --prior prior --num-steps 2 --num-samples 0 --output-directory images/b")
+    summary = json.loads(run_command(f"{TRAIN} --json")[1])
+    assert summary["num_images"] == 5
+    assert [name for name, cause in summary["skipped_files"].items() if "output" in cause] == ["b", "model", "scores"]
+
+
+@pytest.mark.parametrize("options", ["--variant dou_song --num-steps 5000", "--num-samples 999999999"])
+def test_invalid_sampler_setting_keeps_the_earlier_evaluation(run_command, options):
+    run_command(EVALUATE)
+    files = read_files("outputs")
+    status, _, stderr = run_command(f"{EVALUATE} --force {options}")
+    assert (status, options.split()[-1] in stderr) == (2, True)
+    assert read_files("outputs") == files
+
+
+def test_evaluation_skips_an_image_above_the_sample_limit(run_command, monkeypatch):
+    monkeypatch.setattr(restoration, "MAX_NUM_SAMPLE_VALUES", 3 * 3 * 20 * 33)
+    status, stdout, stderr = run_command(EVALUATE.replace("--size 16", "--json"))
+    assert (status, json.loads(stdout)["num_images"]) == (0, 3)
+    assert "Skipped a.jpg: num_samples must be at most 2" in stderr
+
+
+def test_numerical_failure_names_the_image(run_command, monkeypatch):
+    def raise_error(*arguments):
+        raise NonFiniteError("the denoiser returned NaN")
+
+    monkeypatch.setattr(evaluation_run, "evaluate_image", raise_error)
+    status, _, stderr = run_command(EVALUATE)
+    assert (status, "images/a.jpg: the denoiser returned NaN" in stderr) == (1, True)
+
+
+@pytest.mark.usefixtures("run_command")
+def test_settings_accept_a_path_as_the_prior():
+    training = TrainingSettings(prior=Path("prior"), num_steps=1, batch_size=1)
+    evaluation = EvaluationSettings(prior=Path("prior"), size=16, num_steps=2, num_samples=2)
+    assert train_prior("images", "model", training, device="cpu")["prior"] == "prior"
+    assert evaluate_restoration("images", "scores", evaluation, device="cpu")["prior"] == "prior"

@@ -14,16 +14,17 @@ from torch import Tensor
 
 from pai_torch.core.devices import create_generator
 from pai_torch.core.distributed import join_process_group
-from pai_torch.core.errors import InputError
+from pai_torch.core.errors import InputError, NumericalError
 from pai_torch.core.progress import track_progress
 from pai_torch.core.seeding import derive_seed
-from pai_torch.diffusion.evaluation.degradations import MIN_IMAGE_SIZE, degrade_image
+from pai_torch.diffusion.evaluation.degradations import MIN_IMAGE_SIZE, Degradation, degrade_image
 from pai_torch.diffusion.evaluation.scores import aggregate_scores, compute_scores
 from pai_torch.diffusion.evaluation.settings import EvaluationSettings
 from pai_torch.diffusion.priors.base import DiffusionPrior
 from pai_torch.diffusion.priors.checkpoints import load_prior
 from pai_torch.diffusion.priors.digest import compute_prior_digest
-from pai_torch.diffusion.restoration import restore_image
+from pai_torch.diffusion.restoration import check_task, restore_image
+from pai_torch.diffusion.tasks import build_task
 from pai_torch.io.atomic import write_atomically
 from pai_torch.io.digests import combine_digests
 from pai_torch.io.image_directory import read_opaque_pixels, scan_image_directory
@@ -58,9 +59,12 @@ def evaluate_restoration(
     start_time, settings = perf_counter(), settings or EvaluationSettings()
     image_directory, output_directory = Path(image_directory), Path(output_directory)
 
-    def check_size(pixels: Tensor) -> None:
+    def check_image(pixels: Tensor) -> None:
         if settings.size is None and min(pixels.shape[1:]) < MIN_IMAGE_SIZE:
             raise InputError(f"its size, {pixels.shape[2]}x{pixels.shape[1]}, is below {MIN_IMAGE_SIZE} pixels")
+        degradation = _simulate_measurement(pixels, prior, settings, seed=0)
+        task = build_task(DecodedImage(degradation.measurement), **degradation.options, noise_std=settings.noise_std)
+        check_task(task, prior, **_get_sampler_options(settings))
 
     with join_process_group(device) as group:
         run = RunDirectory(output_directory, (RESULTS_DIRECTORY_NAME, "scores.csv", FIGURE_NAME), group, force)
@@ -68,7 +72,7 @@ def evaluate_restoration(
         identity = asdict(settings) | {"device": group.device.type}
         run.prepare(identity, [image_directory, Path(settings.prior).expanduser()])
         prior = load_prior(settings.prior, device=group.device)
-        scan = scan_image_directory(image_directory, check_size, group, output_directory=output_directory)
+        scan = scan_image_directory(image_directory, check_image, group, output_directory=output_directory)
         image_digest = combine_digests([*scan.digests, *scan.digests.values()])
         run.start(identity | {"prior_digest": compute_prior_digest(settings.prior), "image_digest": image_digest})
         if on_skipped_files and group.is_main:
@@ -82,7 +86,11 @@ def evaluate_restoration(
         with track_progress("Evaluating", len(own_names), enabled=group.is_main) as advance:
             for name in own_names:
                 seed = derive_seed(settings.seed, scan.digests[name])
-                scores, images = evaluate_image(read_opaque_pixels(image_directory / name), prior, settings, seed)
+                pixels = read_opaque_pixels(image_directory / name)
+                try:
+                    scores, images = evaluate_image(pixels, prior, settings, seed)
+                except (InputError, NumericalError) as error:
+                    raise type(error)(f"{image_directory / name}: {error}") from error
                 for stem, image in images.items():
                     write_image(image, paths[name].with_name(f"{stem}.png"))
                 write_json(paths[name], scores)
@@ -117,21 +125,14 @@ def evaluate_image(
 
     `prior` and `seed` are used in place of those in `settings`.
     """
-    if settings.size is not None:
-        pixels = resize_to_cover(pixels, (settings.size, settings.size))
-    pixels = convert_channels(pixels, min(len(pixels), prior.shape[0]))
-    generator = create_generator(derive_seed(seed, "measurement"), torch.device("cpu"))
-    degradation = degrade_image(pixels, settings.task, settings.noise_std, generator)
+    degradation = _simulate_measurement(pixels, prior, settings, seed)
     measurement = DecodedImage(degradation.measurement)
     restoration = restore_image(
         measurement,
         prior=prior,
         **degradation.options,
         noise_std=settings.noise_std,
-        variant=settings.variant,
-        num_samples=settings.num_samples,
-        num_particles=settings.num_particles,
-        num_steps=settings.num_steps,
+        **_get_sampler_options(settings),
         seed=seed,
         show_progress=False,
     )
@@ -142,6 +143,20 @@ def evaluate_image(
         "std": DecodedImage(restoration.samples.var(0).mean(0, keepdim=True).sqrt(), bit_depth=16),
     }
     return compute_scores(degradation, restoration.estimate, restoration.samples, settings.interval_probability), images
+
+
+def _simulate_measurement(
+    pixels: Tensor, prior: DiffusionPrior, settings: EvaluationSettings, seed: int
+) -> Degradation:
+    if settings.size is not None:
+        pixels = resize_to_cover(pixels, (settings.size, settings.size))
+    pixels = convert_channels(pixels, min(len(pixels), prior.shape[0]))
+    generator = create_generator(derive_seed(seed, "measurement"), torch.device("cpu"))
+    return degrade_image(pixels, settings.task, settings.noise_std, generator)
+
+
+def _get_sampler_options(settings: EvaluationSettings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in ("variant", "num_samples", "num_particles", "num_steps")}
 
 
 def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:

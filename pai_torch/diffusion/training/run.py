@@ -66,6 +66,10 @@ def train_prior(
         identity = asdict(settings)
         run.prepare(identity, [image_directory, *([Path(settings.prior).expanduser()] if settings.prior else [])])
         if settings.prior is not None:
+            if Path(settings.prior).expanduser().is_file():
+                raise InputError(
+                    f"prior {settings.prior} is a file; fine-tuning needs a diffusers directory or Hub name"
+                )
             unet, scheduler, _ = load_unet(settings.prior)
             identity["prior_digest"] = compute_prior_digest(settings.prior)
             if unet.config.in_channels not in (1, 3):

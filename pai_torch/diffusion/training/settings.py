@@ -1,11 +1,13 @@
 """The settings that determine the result of training."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import Self
 
 from pai_torch.core.errors import InputError
 from pai_torch.core.validation import check_count, check_seed
+from pai_torch.io.images import MAX_NUM_PIXELS
 
 _NETWORK_DEFAULTS = {"size": 32, "num_base_channels": 64, "num_residual_blocks": 2, "dropout": 0.1}
 
@@ -21,7 +23,7 @@ class TrainingSettings:
         min_crop_fraction: The smallest side of a random crop, as a fraction of the largest crop that fits the image.
     """
 
-    prior: str | None = None
+    prior: str | os.PathLike[str] | None = None
     size: int | None = None
     num_base_channels: int | None = None
     num_residual_blocks: int | None = None
@@ -36,6 +38,9 @@ class TrainingSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        if self.prior is not None:
+            # settings.json stores the path as a string.
+            object.__setattr__(self, "prior", os.fspath(self.prior))
         for name in _NETWORK_DEFAULTS:
             if self.prior is not None and getattr(self, name) is not None:
                 raise InputError(f"{name} cannot be combined with prior, whose checkpoint defines the network")
@@ -51,6 +56,11 @@ class TrainingSettings:
             raise InputError(f"learning_rate must be finite and positive, got {self.learning_rate}")
         if not 0.05 <= self.min_crop_fraction <= 1:
             raise InputError(f"min_crop_fraction must be in [0.05, 1], got {self.min_crop_fraction}")
+        if (self.size or 0) > self.min_crop_fraction * math.sqrt(MAX_NUM_PIXELS):
+            raise InputError(
+                f"size={self.size} with min_crop_fraction={self.min_crop_fraction:g} needs images above the limit of "
+                f"{MAX_NUM_PIXELS // 10**6} megapixels"
+            )
         check_seed(self.seed)
 
     def fill_defaults(self) -> Self:
