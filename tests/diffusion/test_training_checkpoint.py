@@ -71,6 +71,22 @@ def test_saved_checkpoint_has_the_layout_of_format_version_1(tmp_path, monkeypat
         assert file.metadata() == {"format_version": "1"}
 
 
+def test_checkpoint_with_no_version_is_migrated(tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer_module, "select_dtype", lambda device: torch.float16)
+    settings = TrainingSettings(size=8, num_base_channels=8, num_residual_blocks=1).fill_defaults()
+    unet, scheduler = build_unet(settings, 3)
+    expected = build_version_1_tensors()
+    unversioned = {key: value for key, value in expected.items() if not key.startswith("optimizer/")}
+    for index, (name, _) in enumerate(unet.named_parameters()):
+        for key in ("step", "exp_avg", "exp_avg_sq"):
+            unversioned[f"optimizer/{index}/{key}"] = expected[f"optimizer/{name}/{key}"].add_(index)
+    save_file(unversioned, tmp_path / "loaded", {"scaler": json.dumps({"scale": 128.0, "_growth_tracker": 7})})
+    trainer = trainer_module.Trainer(unet, scheduler, settings, ProcessGroup(torch.device("cpu")))
+    trainer.load_checkpoint(tmp_path / "loaded")
+    trainer.save_checkpoint(tmp_path / "saved")
+    torch.testing.assert_close(load_file(tmp_path / "saved"), expected | SCALER_TENSORS, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("changes", "version", "message"),
     [

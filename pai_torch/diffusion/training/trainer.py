@@ -1,13 +1,14 @@
 """One optimization step of a DDPM, and the checkpoint of everything that a step changes."""
 
 import copy
+import json
 import math
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor, distributed, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
@@ -91,9 +92,7 @@ class Trainer:
         for name, parameter in self._unet.named_parameters():
             if state := self._optimizer.state.get(parameter):
                 tensors |= {f"optimizer/{name}/{key}": state[key] for key in _ADAM_STATE_NAMES}
-        if scaler_state := self._scaler.state_dict():
-            tensors["scaler/scale"] = torch.tensor(scaler_state["scale"])
-            tensors["scaler/growth_tracker"] = torch.tensor(scaler_state["_growth_tracker"])
+        tensors |= _convert_scaler_state(self._scaler.state_dict())
         tensors = {key: value.cpu().contiguous() for key, value in tensors.items()}
         # save_file has a temporary file of its own, which a resumed run would not recognize and delete.
         with write_atomically(path) as temporary_path:
@@ -102,10 +101,13 @@ class Trainer:
     def load_checkpoint(self, path: Path) -> None:
         try:
             with safe_open(path, "pt") as file:
-                version = (file.metadata() or {}).get("format_version")
-                if version == _FORMAT_VERSION:
-                    self._load_state(file)
-        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
+                metadata = file.metadata() or {}
+            tensors, version = load_file(path), metadata.get("format_version", _FORMAT_VERSION)
+            if "format_version" not in metadata:
+                tensors = self._migrate_unversioned(tensors, json.loads(metadata["scaler"]))
+            if version == _FORMAT_VERSION:
+                self._load_state(tensors)
+        except (SafetensorError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"cannot resume from {path} ({error}); pass --force to start again") from error
         if version != _FORMAT_VERSION:
             raise InputError(
@@ -113,11 +115,19 @@ class Trainer:
                 f"{_FORMAT_VERSION}; use the release that wrote it, or a later one"
             )
 
-    def _load_state(self, file: Any) -> None:
-        unread_keys = set(file.keys())
+    def _migrate_unversioned(self, tensors: dict[str, Tensor], scaler_state: dict[str, Any]) -> dict[str, Tensor]:
+        """A file with no version keys Adam's state by parameter index, and has the scaler's state in its metadata."""
+        names = [name for name, _ in self._unet.named_parameters()]
+        for key in [key for key in tensors if key.startswith("optimizer/")]:
+            _, index, state_name = key.split("/")
+            tensors[f"optimizer/{names[int(index)]}/{state_name}"] = tensors.pop(key)
+        return tensors | _convert_scaler_state(scaler_state)
+
+    def _load_state(self, tensors: dict[str, Tensor]) -> None:
+        unread_keys = set(tensors)
 
         def read_tensor(key: str, shape: tuple[int, ...] | None = None) -> Tensor:
-            value: Tensor = file.get_tensor(key)
+            value = tensors[key]
             if shape is not None and value.shape != shape:
                 raise ValueError(f"{key} has shape {tuple(value.shape)}, expected {tuple(shape)}")
             unread_keys.remove(key)
@@ -151,3 +161,8 @@ class Trainer:
                 f"training diverged: {description} is {float(value)} after {len(self.losses)} steps in {self.dtype}; "
                 f"lower learning_rate={self._peak_learning_rate:g}, or disable mixed_precision"
             )
+
+
+def _convert_scaler_state(state: dict[str, Any]) -> dict[str, Tensor]:
+    keys = {"scaler/scale": "scale", "scaler/growth_tracker": "_growth_tracker"}
+    return {key: torch.tensor(state[name]) for key, name in keys.items() if state}
