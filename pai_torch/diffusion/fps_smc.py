@@ -156,7 +156,7 @@ class FPSSMC:
             if (samples - unclamped).abs().flatten(1).mean(1).max() > _MAX_MEAN_CLAMPED_DISTANCE:
                 raise InputError(
                     f"no image in [0, 1] fits the measurement at noise_std={self._measurement.noise_std:g}: check the "
-                    f"operator and the scale of y, and state the noise that y has, rounding included"
+                    f"operator (--kernel) and the scale of y, and state its noise (--noise-std), rounding included"
                 )
         return samples.to(prior.dtype).to(prior.device), torch.stack(sample_sizes, 1).to(prior.dtype).to(prior.device)
 

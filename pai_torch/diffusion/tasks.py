@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import scipy.ndimage
 import torch
 from torch import Tensor
 
@@ -70,6 +71,8 @@ def build_task(
         hole = find_transparent_pixels(source, invert=invert_mask, dilation=dilate_mask)
     if hole is None and (invert_mask or dilate_mask):
         raise InputError("inverting or dilating needs a mask, or an image to inpaint that has transparent pixels")
+    if name != "inpaint":
+        source = _extend_visible_colors(source)
     if factor is not None:
         operator = DownsamplingOperator(factor, downsampling_kernel)
         if factor**2 * height * width > MAX_NUM_PIXELS:
@@ -88,6 +91,16 @@ def build_task(
     alpha = None if source.alpha is None else source.alpha.masked_fill(hole, 1.0)
     observation = replace(source, pixels=source.pixels.masked_fill(hole, 0.0), alpha=alpha)
     return RestorationTask(name, observation, InpaintingOperator(~hole), noise_std, (height, width), hole, truth)
+
+
+def _extend_visible_colors(image: DecodedImage) -> DecodedImage:
+    """Give each transparent pixel the nearest visible color, since its own is arbitrary and would bleed."""
+    if image.alpha is None or image.alpha.all() or not image.alpha.any():
+        return image
+    nearest = scipy.ndimage.distance_transform_cdt(
+        image.alpha.numpy() == 0, return_distances=False, return_indices=True
+    )
+    return replace(image, pixels=image.pixels[:, *torch.from_numpy(nearest)])
 
 
 def _build_central_box(height: int, width: int) -> Tensor:

@@ -171,3 +171,34 @@ def test_windows_leave_no_seams(prior, options, monkeypatch):
     divided = restore(pixels, prior, **options)
     assert divided.num_denoiser_evaluations > whole.num_denoiser_evaluations
     assert 255 * (divided.estimate - whole.estimate).abs().max() < 4
+
+
+@pytest.mark.parametrize("amplitude", [3, 12])
+def test_samples_of_a_smooth_region_have_its_contrast(amplitude):
+    """A tile prior that draws a pattern of its own contrast draws it as faintly as the hole's surroundings."""
+    pattern = 0.5 + 0.25 * torch.sin(torch.arange(32.0) / 2).expand(3, 32, 32)
+    prior = DiffusionPrior(lambda noisy, std: pattern.lerp(noisy, 1e-3 / (1e-3 + std**2)), (3, 32, 32), device="cpu")
+    pixels = np.random.default_rng(0).normal(200, amplitude, (96, 96, 3)).round().astype(np.uint8)
+    hole = np.pad(np.ones((32, 32), dtype=bool), 32)
+    filled = 255 * restore(pixels, prior, hole, num_samples=2, num_steps=12).samples[..., 32:64, 32:64]
+    assert float((filled - 200).square().mean().sqrt()) < 2 * amplitude
+
+
+def test_contrast_gain_leaves_the_denoiser_of_a_gaussian_exact(generator):
+    """White noise of variance 0.04/gain² around any color has the variance 0.04 of the tile prior once amplified."""
+    gain, color, shape = 5.0, torch.tensor(0.9, dtype=torch.float64), (3, 32, 32)
+    center, variance = 0.5 + 0.4 / gain, 0.04 / gain**2
+    tile_prior = DiffusionPrior(lambda x, std: center + 0.04 / (0.04 + std**2) * (x - center), shape, device="cpu")
+    covariance, region = build_natural_image_covariance(shape), torch.ones(32, 32, dtype=torch.bool)
+    multiscale = MultiscalePrior(tile_prior, color, covariance, region, (0.01, 1), lambda count: None, gain)
+    noisy = torch.rand(2, *shape, generator=generator, dtype=torch.float64)
+    expected = color + variance / (variance + 0.03**2) * (noisy - color)
+    torch.testing.assert_close(multiscale.denoise(noisy, 0.03), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"factor": 2}, {"blur_kernel": 1.5}])
+def test_colors_of_transparent_pixels_do_not_reach_visible_ones(prior, options):
+    pixels = np.full((24, 24, 4), (90, 140, 200, 255), dtype=np.uint8)
+    pixels[:, 12:] = (255, 0, 0, 0)
+    restored = np.array(restore(pixels, prior, **options).image)
+    assert np.abs(restored[restored[..., 3] > 0, :3] - np.array([90, 140, 200])).max() <= 3

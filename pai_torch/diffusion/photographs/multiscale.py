@@ -16,7 +16,8 @@ class MultiscalePrior(DiffusionPrior):
     """Denoises the low DCT frequencies with `tile_prior`, and the rest with the Wiener filter of N(mean, covariance).
 
     Tiles alone know nothing of larger structure, so the image is shrunk until its noise is low enough for a tile.
-    Only tiles that touch `region` are evaluated, and their count is passed to `on_tiles`.
+    Only tiles that touch `region` are evaluated, and their count is passed to `on_tiles`. Tiles are evaluated with
+    their contrast around `mean` multiplied by `contrast_gain`, and `noise_std_range` is on that scale.
     """
 
     # A photograph's spectrum spans ten orders of magnitude, and exact solves take hundreds of iterations. This lets a
@@ -31,6 +32,7 @@ class MultiscalePrior(DiffusionPrior):
         region: Tensor,
         noise_std_range: tuple[float, float],
         on_tiles: Callable[[int], None],
+        contrast_gain: float = 1.0,
     ) -> None:
         super().__init__(
             self._denoise,
@@ -38,7 +40,7 @@ class MultiscalePrior(DiffusionPrior):
             mean=mean,
             covariance=covariance,
             is_image=True,
-            noise_std_range=noise_std_range,
+            noise_std_range=(noise_std_range[0] / contrast_gain, noise_std_range[1] / contrast_gain),
             device=covariance.variances.device,
             dtype=torch.float64,
         )
@@ -48,6 +50,8 @@ class MultiscalePrior(DiffusionPrior):
             region,
             on_tiles,
         )
+        # The mean color moves toward gray as the gain grows, which keeps amplified tiles inside [0, 1].
+        self._contrast_gain, self._offset = contrast_gain, 0.5 + (mean - 0.5) / contrast_gain - contrast_gain * mean
         self._tile_size = tile_prior.shape[1], tile_prior.shape[2]
         self._mean_coefficients = covariance.basis.to_coefficients(self.mean.to(self.device))
 
@@ -58,7 +62,7 @@ class MultiscalePrior(DiffusionPrior):
         basis, variances = self.covariance.basis, self.covariance.variances
         coefficients = basis.to_coefficients(noisy)
         denoised = self._mean_coefficients.lerp(coefficients, variances / (variances + noise_std**2))
-        tiling = plan_tiling(self._region, self._tile_size, noise_std)
+        tiling = plan_tiling(self._region, self._tile_size, self._contrast_gain * noise_std)
         low_band = ..., slice(tiling.size[0]), slice(tiling.size[1])
         gain = math.sqrt(math.prod(tiling.size) / self._region.numel())
         small_noisy, background = (basis.from_coefficients(gain * x[low_band]) for x in (coefficients, denoised))
@@ -80,7 +84,9 @@ class MultiscalePrior(DiffusionPrior):
         num_areas_per_batch = max(1, self._tile_prior.max_batch_size // len(noisy))
         for start in range(0, len(areas), num_areas_per_batch):
             batch_areas = areas[start : start + num_areas_per_batch]
-            tiles = self._tile_prior.denoise(torch.cat([noisy[area] for area in batch_areas]), noise_std)
+            tiles = self._offset + self._contrast_gain * torch.cat([noisy[area] for area in batch_areas])
+            tiles = self._tile_prior.denoise(tiles, self._contrast_gain * noise_std)
+            tiles = (tiles - self._offset) / self._contrast_gain
             for area, area_tiles in zip(batch_areas, tiles.split(len(noisy)), strict=True):
                 total[area].addcmul_(window, area_tiles)
                 weights[area].add_(window)

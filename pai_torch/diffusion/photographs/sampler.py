@@ -14,6 +14,7 @@ from pai_torch.diffusion.fps_smc import Variant, resolve_counts, run_fps_smc
 from pai_torch.diffusion.measurement import LinearMeasurement
 from pai_torch.diffusion.operators import BlurOperator, ComposedOperator, InpaintingOperator
 from pai_torch.diffusion.operators.base import OperatorLike
+from pai_torch.diffusion.photographs.contrast import fit_contrast_gain
 from pai_torch.diffusion.photographs.multiscale import MultiscalePrior
 from pai_torch.diffusion.photographs.spectrum_fitting import fit_gaussian
 from pai_torch.diffusion.photographs.tiling import plan_tiling
@@ -142,8 +143,13 @@ class PhotographSampler:
             prior.denoiser = denoise
             return prior
         shape = torch.Size([self._prior.shape[0], *window.target.shape])
-        mean, covariance = fit_gaussian(measurement.bind(shape, get_float64_device(self._prior.device)))
-        return MultiscalePrior(self._prior, mean, covariance, window.target, self._get_noise_std_range(window), advance)
+        bound = measurement.bind(shape, get_float64_device(self._prior.device))
+        mean, covariance = fit_gaussian(bound)
+        # The levels of dou_song are those of the prior's schedule, which a gain would not scale.
+        is_amplified = self._task.hole is not None and self._variant == "twisted"
+        gain = fit_contrast_gain(bound, mean, window) if is_amplified else 1.0
+        noise_std_range = self._get_noise_std_range(window)
+        return MultiscalePrior(self._prior, mean, covariance, window.target, noise_std_range, advance, gain)
 
     def _get_noise_std_range(self, window: Window) -> tuple[float, float]:
         return _MIN_NOISE_STD, max(_MIN_HIGHEST_NOISE_STD, _NOISE_STD_PER_PIXEL * window.radius)

@@ -35,7 +35,7 @@ def plan_tiling(region: Tensor, tile_size: tuple[int, int], noise_std: float) ->
     height, width = (math.ceil(size / max(1.0, min(factor, max_factor)) - 1e-6) for size in region.shape)
     shrunk = adaptive_max_pool2d(region[None].float(), (height, width))
     needed = max_pool2d(shrunk, 2 * _MARGIN + 1, stride=1, padding=_MARGIN)[0].numpy() > 0
-    offsets = random.Random(noise_std)
+    offsets = random.Random(f"{noise_std:.6g}")
 
     def select_cells(size: int, tile: int, is_needed: list[bool]) -> list[tuple[int, slice]]:
         """Return each tile's start along one axis, and the range that it is responsible for."""
