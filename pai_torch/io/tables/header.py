@@ -129,31 +129,23 @@ def _locate_header(head: list[Row], expected_columns: Sequence[str]) -> int:
     """Return the index in `head` of the row with the expected names, or else of the first row as full as the data."""
     counts = Counter(row.num_filled for row in head[len(head) // 2 :])
     num_filled = max(counts, key=lambda count: (count > 1, counts[count], count))
+    first_full = next(index for index, row in enumerate(head) if row.num_filled >= num_filled)
     num_matches = [count_matches(row, expected_columns) for row in head]
     if max_matches := max(num_matches):
         matching = [index for index, count in enumerate(num_matches) if count == max_matches]
         index = max(matching, key=lambda index: sum(bool(cell) and not is_value(cell) for cell in head[index].cells))
-        if head[index].num_filled > 1 or num_filled == 1 or not head[index].cells[0]:
+        is_title = head[index].num_filled == 1 < num_filled and head[index].cells[0]
+        if not is_title and not (index > first_full and head[index].has_values):
             return index
-    index = next(index for index, row in enumerate(head) if row.num_filled >= num_filled)
-    # Metadata can be as full as sparse or narrow data. A row of names then follows it, before any full row of values.
-    for later in range(index + 1, len(head) - 1):
-        above, row = head[later - 1], head[later]
-        is_separate = above.number + 1 < row.number or above.cells[0].startswith("#")
-        if (is_separate or row.num_filled > above.num_filled) and not row.has_values:
-            is_names_row = row.num_filled >= num_filled and MISSING_MARKERS.isdisjoint(
-                cell.lower() for cell in row.cells if cell
-            )
-            if is_names_row and head[later + 1].has_values and not _is_units_row(row, head[later + 1 :]):
-                return later
-        if row.has_values and above.has_values:
-            break
+    index = _skip_metadata(head, first_full)
     row = head[index]
+    # A header with unnamed columns has fewer filled cells than the data.
+    if index and not (above := head[index - 1]).has_values:
+        is_data = row.has_values or not any(other.has_values for other in head[index:])
+        if is_data and (not above.cells[0] or (row.has_values and above.num_filled > 1)):
+            return index - 1
     if not row.has_values:
         return index
-    # A header with unnamed columns has fewer filled cells than the data.
-    if index and not (above := head[index - 1]).has_values and (above.num_filled > 1 or not above.cells[0]):
-        return index - 1
     values = [is_value(cell) for cell in row.cells]
     next_values = [is_value(cell) for cell in head[index + 1].cells] if index + 1 < len(head) else []
     if sum(values) == row.num_filled or values == next_values:
@@ -162,6 +154,26 @@ def _locate_header(head: list[Row], expected_columns: Sequence[str]) -> int:
             f"add a row of column names, or pass --header-row {row.number} if these are the names"
         )
     return index
+
+
+def _skip_metadata(head: list[Row], start: int) -> int:
+    """Return the index of a later row of names, if the rows from `start` are metadata as full as the data."""
+    max_filled = head[start].num_filled
+    for index in range(start + 1, len(head) - 1):
+        above, row, below = head[index - 1 : index + 2]
+        is_fuller = row.num_filled > max_filled
+        max_filled = max(max_filled, row.num_filled)
+        if row.has_values and above.has_values:
+            break
+        if row.has_values or not below.has_values or row.num_filled < max_filled:
+            continue
+        if any(cell.lower() in MISSING_MARKERS for cell in row.cells if cell) or _is_units_row(row, head[index + 1 :]):
+            continue
+        if is_fuller or above.cells[0].startswith("# "):
+            return index
+        if above.number + 1 < row.number:
+            raise InputError(f"the header is either row {head[start].number} or row {row.number}; pass --header-row")
+    return start
 
 
 def _is_units_row(row: Row, body: list[Row]) -> bool:

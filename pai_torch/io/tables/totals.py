@@ -23,27 +23,28 @@ _SUMMARY = re.compile(r".*\btotals?\b.*|(sum|all|overall|average|avg|mean|median
 
 def find_footer(frame: pd.DataFrame) -> int:
     """Return the position of the first totals row that only totals and notes follow, or `len(frame)`."""
-    start = len(frame)
+    start, has_notes = len(frame), False
     for position in range(len(frame) - 1, max(0, len(frame) - 1 - MAX_FOOTER_ROWS), -1):
         texts = [format_cell(cell).strip() for cell in frame.iloc[position]]
         filled = {column: text for column, text in enumerate(texts) if text.lower() not in MISSING_MARKERS}
         numbers = {column: number for column, text in filled.items() if (number := match_number(text))}
         labels = [normalize_name(text) for column, text in filled.items() if column not in numbers]
-        if len(labels) > 1:
-            break
-        is_summary = bool(_SUMMARY.fullmatch(labels[0])) if labels else not texts[0]
-        is_total = bool(labels and _TOTAL.fullmatch(labels[0]))
         if not numbers:
+            has_notes = True
             continue
-        if (is_summary or is_total) and not (is_total and min(filled) not in numbers):
-            is_total = position > 1 and all(
-                _is_aggregate(frame.iloc[:position, column], number.values, allow_mean=bool(labels))
-                for column, number in numbers.items()
-            )
-        if is_total:
-            start = position
-        elif not (labels and is_summary):
+        has_total_label = bool(labels and _TOTAL.fullmatch(labels[0]))
+        is_summary = has_total_label or bool(labels and _SUMMARY.fullmatch(labels[0]))
+        if not is_summary and (labels or texts[0]):
             break
+        matches = (
+            _is_aggregate(frame.iloc[:position, column], number.values, allow_mean=is_summary and not has_total_label)
+            for column, number in numbers.items()
+        )
+        if has_total_label:
+            is_plain_total = len(labels) == 1 and min(filled) not in numbers and not has_notes
+            start = position if is_plain_total or any(matches) else start
+        elif len(labels) <= 1 and all(matches):
+            start = position
     return start
 
 
@@ -54,7 +55,7 @@ def _is_aggregate(series: pd.Series, values_by_mark: dict[str, float], *, allow_
             values = pd.Series(ColumnParser(TableOptions(decimal=mark)).parse_numbers(series))
         except InputError:
             continue
-        aggregates = [values.sum(), values.mean()] if allow_mean else [values.sum()]
-        if values.nunique() > 1 and any(math.isclose(value, other, rel_tol=1e-3) for other in aggregates):
+        aggregates = [values.sum(), values.mean()] if allow_mean and values.nunique() > 1 else [values.sum()]
+        if value and values.count() > 1 and any(math.isclose(value, other, rel_tol=1e-3) for other in aggregates):
             return True
     return False
