@@ -5,24 +5,36 @@ from typing import NoReturn
 
 import click
 
+from pai_torch.cli.compare import compare_models
 from pai_torch.cli.deblur import deblur_image
 from pai_torch.cli.evaluate_restoration import run_evaluation
+from pai_torch.cli.fit import fit_table
 from pai_torch.cli.inpaint import inpaint_image
+from pai_torch.cli.predict import predict_table
 from pai_torch.cli.super_resolve import super_resolve_image
 from pai_torch.cli.train_prior import run_prior_training
 from pai_torch.core.errors import InputError, NumericalError
 
 command_group = click.Group(
     "pai-torch",
-    [inpaint_image, super_resolve_image, deblur_image, run_prior_training, run_evaluation],
+    [
+        inpaint_image,
+        super_resolve_image,
+        deblur_image,
+        run_prior_training,
+        run_evaluation,
+        fit_table,
+        predict_table,
+        compare_models,
+    ],
     help="Probabilistic AI on PyTorch: every answer comes with its uncertainty.",
 )
 
 
-def main(command: click.Command = command_group) -> NoReturn:
+def main(command: click.Command = command_group, **defaults: str) -> NoReturn:
     """Run `command`. A user's mistake prints one line and exits with status 2, and a numerical failure with 1."""
     try:
-        sys.exit(command.main(standalone_mode=False, help_option_names=["-h", "--help"]))
+        sys.exit(command.main(standalone_mode=False, default_map=defaults, help_option_names=["-h", "--help"]))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)

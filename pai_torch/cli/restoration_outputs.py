@@ -8,6 +8,7 @@ from pai_torch.core.errors import InputError
 from pai_torch.diffusion import Restoration
 from pai_torch.io.atomic import write_atomically
 from pai_torch.io.images import DecodedImage, write_image
+from pai_torch.plotting.files import write_figure
 from pai_torch.plotting.restoration import build_comparison_figure, compute_pixel_std
 
 _PATTERNS = ("restored.png", "mean.png", "std.png", "comparison.png", "metadata.json", "samples/sample_[0-9]*.png")
@@ -49,8 +50,7 @@ class RestorationOutputs:
         if restoration.std is not None:
             std = compute_pixel_std(restoration.std)[None]
             write_image(DecodedImage(std / std.max().clamp(min=1e-12), bit_depth=16), self.directory / "std.png")
-        with write_atomically(self.directory / "comparison.png") as path:
-            build_comparison_figure(restoration).savefig(path, dpi=100)
+        write_figure(build_comparison_figure(restoration), self.directory / "comparison.png")
         with write_atomically(self.directory / "metadata.json") as path:
             path.write_text(metadata_text + "\n", encoding="utf-8")
 

@@ -1,6 +1,11 @@
 """`pai-torch train-prior`."""
 
-__lazy_modules__ = ["pai_torch.diffusion.training", "pai_torch.diffusion.training.run", "pai_torch.plotting.training"]
+__lazy_modules__ = [
+    "pai_torch.diffusion.training",
+    "pai_torch.diffusion.training.run",
+    "pai_torch.plotting.files",
+    "pai_torch.plotting.training",
+]
 
 import json
 from pathlib import Path
@@ -11,7 +16,7 @@ import click
 from pai_torch.cli.directory_runs import add_directory_run_options, report_skipped_files
 from pai_torch.diffusion.training import TrainingSettings, train_prior
 from pai_torch.diffusion.training.run import FIGURE_NAME
-from pai_torch.io.atomic import write_atomically
+from pai_torch.plotting.files import write_figure
 from pai_torch.plotting.training import build_loss_figure
 
 
@@ -49,10 +54,6 @@ def run_prior_training(
     """
     output_directory = output_directory or Path("models", image_directory.resolve().name)
 
-    def write_figure(losses: list[float]) -> None:
-        with write_atomically(output_directory / FIGURE_NAME) as path:
-            build_loss_figure(losses).savefig(path, dpi=100)
-
     summary = train_prior(
         image_directory,
         output_directory,
@@ -62,7 +63,7 @@ def run_prior_training(
         checkpoint_seconds=checkpoint_seconds,
         force=force,
         on_skipped_files=report_skipped_files,
-        on_losses=write_figure,
+        on_losses=lambda losses: write_figure(build_loss_figure(losses), output_directory / FIGURE_NAME),
     )
     if summary is not None:
         click.echo(json.dumps(summary, indent=2) if print_json else _format_summary(summary))

@@ -44,3 +44,10 @@ def sample_standard_normal(shape: tuple[int, ...], generator: torch.Generator) -
 def generate_probes(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """Return fixed standard normal float64 values, the same on every device, for randomized checks and estimates."""
     return sample_standard_normal(shape, create_generator(0, torch.device("cpu"))).to(device)
+
+
+def generate_stratified_normal(num_samples: int, size: int) -> torch.Tensor:
+    """Return fixed (num_samples, size) float64 normal values from a scrambled Sobol sequence, for expectations."""
+    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(num_samples, dtype=torch.float64)
+    values: torch.Tensor = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+    return values

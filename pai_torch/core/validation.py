@@ -45,3 +45,8 @@ def check_nonnegative(value: float, name: str) -> None:
 def check_seed(seed: int | None) -> None:
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
         raise InputError(f"seed must be an integer from 0 to 2**64 - 1, got {seed!r}")
+
+
+def check_probability(value: float, name: str) -> None:
+    if not (isinstance(value, numbers.Real) and 0 < value < 1):
+        raise InputError(f"{name} must be between 0 and 1, exclusive, got {value!r}")

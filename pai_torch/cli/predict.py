@@ -1,0 +1,115 @@
+"""`pai-torch predict`."""
+
+__lazy_modules__ = [
+    "pandas",
+    "pai_torch.core.class_predictive",
+    "pai_torch.core.progress",
+    "pai_torch.core.scores",
+    "pai_torch.io.tables",
+    "pai_torch.loading",
+    "pai_torch.models.tables.model",
+    "pai_torch.plotting.files",
+    "pai_torch.plotting.tables",
+]
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+
+from pai_torch.cli.outputs import check_output_files
+from pai_torch.cli.table_options import add_file_options
+from pai_torch.core.class_predictive import ClassPredictive
+from pai_torch.core.errors import InputError
+from pai_torch.core.progress import show_activity
+from pai_torch.core.scores import Predictive
+from pai_torch.io.tables import ColumnParser, TableOptions, check_output_suffix, open_table, write_table
+from pai_torch.loading import load_model
+from pai_torch.models.tables.model import PredictionReport, TableModel
+from pai_torch.plotting.files import write_figure
+from pai_torch.plotting.tables import build_prediction_figure
+
+_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PROBABILITY = click.FloatRange(0, 1, min_open=True, max_open=True)
+_NUM_PLOTTED_ROWS = 200
+
+
+@click.command("predict")
+@click.argument("model_path", metavar="MODEL", type=_INPUT)
+@click.argument("table_path", metavar="TABLE", type=_INPUT)
+@click.option("--output", type=click.Path(path_type=Path), help="[default: outputs/<table>-predictions.csv]")
+@click.option("--probability", type=_PROBABILITY, default=0.9, show_default=True, help="Of the central interval.")
+@click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
+@add_file_options
+def predict_table(
+    *,
+    model_path: Path,
+    table_path: Path,
+    output: Path | None,
+    probability: float,
+    device: str,
+    plot: bool,
+    print_json: bool,
+    force: bool,
+    **file_options: Any,
+) -> None:
+    """Copy a table, with each row's prediction and its uncertainty in new columns."""
+    output = output or Path("outputs", f"{table_path.stem}-predictions.csv")
+    check_output_suffix(output)
+    figure_path = output.with_suffix(".png") if plot else None
+    check_output_files([path for path in (output, figure_path) if path], [model_path, table_path], force=force)
+    model = load_model(model_path)
+    model = model if isinstance(model, TableModel) else TableModel.from_estimator(model)
+    model.estimator.set_params(device=device)
+    options = TableOptions(**file_options)
+    table = open_table(table_path, options, expected_columns=[column.name for column in model.columns_])
+    parser, report, num_rows = ColumnParser(options, table.separator), PredictionReport(), 0
+    chunks = table.iterate_chunks()
+    if (first_chunk := next(chunks)).empty:
+        raise InputError(f"{table_path} has no data rows")
+    for _, cells in first_chunk.items():
+        # Any column can show the parser that the table has decimal commas, which the output then has too.
+        parser.infer_kind(cells)
+
+    def add_predictions() -> Iterator[pd.DataFrame]:
+        nonlocal num_rows
+        for chunk in itertools.chain([first_chunk], chunks):
+            columns = _build_columns(model.predict_distribution(chunk, parser, report), probability)
+            predictions = pd.DataFrame(columns, index=chunk.index).add_prefix(f"{model.target}_")
+            num_rows += len(chunk)
+            yield pd.concat([chunk, predictions], axis=1)
+
+    with show_activity("Predicting"):
+        write_table(output, add_predictions(), separator=table.separator, decimal=parser.decimal)
+        if figure_path:
+            distribution = model.predict_distribution(first_chunk.iloc[:_NUM_PLOTTED_ROWS], parser)
+            write_figure(build_prediction_figure(distribution, model.target), figure_path)
+    summary = {"num_rows": num_rows, **vars(report), "notes": table.notes, "output": output, "figure": figure_path}
+    click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+
+
+def _build_columns(distribution: Predictive, probability: float) -> dict[str, Any]:
+    if isinstance(distribution, ClassPredictive):
+        probabilities = distribution.mean.numpy()
+        return {
+            "predicted": distribution.classes[probabilities.argmax(1)],
+            **{f"probability_{label}": x for label, x in zip(distribution.classes, probabilities.T, strict=True)},
+            "mutual_information": distribution.mutual_information.numpy(),
+        }
+    values = distribution.mean, distribution.std, *distribution.compute_interval(probability)
+    return {name: x.numpy() for name, x in zip(("mean", "std", "lower", "upper"), values, strict=True)}
+
+
+def _format_summary(summary: dict[str, Any]) -> str:
+    lines = [f"Missing cells in {name!r}: {count:,}." for name, count in summary["num_missing_cells"].items()]
+    for name, count in summary["num_unseen_cells"].items():
+        levels = ", ".join(map(repr, summary["unseen_levels"][name]))
+        lines.append(
+            f"Cells in {name!r} with a level that training did not have: {count:,} ({levels}). They are less certain."
+        )
+    files = " and ".join(str(summary[key]) for key in ("output", "figure") if summary[key])
+    return "\n".join([*summary["notes"], *lines, f"Wrote {files}. Rows: {summary['num_rows']:,}."])

@@ -1,0 +1,45 @@
+"""The options that the commands on tables share."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import click
+
+type Command = Callable[..., None]
+
+# A model type, and the names in `pai_torch.models` of its regressor and its classifier.
+MODEL_TYPES: dict[str, dict[str, str]] = {
+    "linear": {"regression": "BayesianLinearRegression"},
+    "gp": {"regression": "GPRegressor", "classification": "GPClassifier"},
+}
+
+_FILE_OPTIONS = (
+    click.option("--sheet", help="The name or number of the Excel sheet."),
+    click.option("--encoding", default="utf-8-sig", help="The encoding of a text file.  [default: UTF-8]"),
+    click.option("--header-row", type=click.IntRange(min=1), help="The number of the row with the column names."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where 1,234 is ambiguous."),
+    click.option("--date-order", type=click.Choice(["dmy", "mdy"], False), help="Where 01/02/2024 is ambiguous."),
+    click.option("--plot/--no-plot", default=True, help="Draw the result in a PNG file beside the output."),
+    click.option("--json", "print_json", is_flag=True, help="Print the summary as JSON."),
+    click.option("--force", is_flag=True, help="Replace earlier output."),
+)
+_TRAINING_OPTIONS = (
+    click.option("--target", required=True, help="The column to predict."),
+    click.option(
+        "--task",
+        type=click.Choice(["regression", "classification"], False),
+        help="[default: classification for a target of text, or of 0 and 1]",
+    ),
+    click.option("--ignore", "ignored_columns", multiple=True, metavar="COLUMN", help="Not a feature. Repeatable."),
+    click.option("--text", "text_columns", multiple=True, metavar="COLUMN", help="Numbers that are categories."),
+    click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True),
+    click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]"),
+)
+
+
+def add_file_options(function: Command) -> Command:
+    return reduce(lambda command, option: option(command), reversed(_FILE_OPTIONS), function)
+
+
+def add_training_options(function: Command) -> Command:
+    return reduce(lambda command, option: option(command), reversed(_TRAINING_OPTIONS), add_file_options(function))

@@ -1,0 +1,63 @@
+"""A training table, and the models that the options describe for it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pai_torch import models
+from pai_torch.cli.table_options import MODEL_TYPES
+from pai_torch.core.errors import InputError
+from pai_torch.io.tables import ColumnParser, TableOptions, find_column, open_table
+from pai_torch.models.tables.model import TableModel
+
+
+class TrainingTable:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        target: str,
+        task: str | None,
+        ignored_columns: Sequence[str],
+        text_columns: Sequence[str],
+        seed: int,
+        device: str,
+        **file_options: Any,
+    ) -> None:
+        options = TableOptions(**file_options)
+        table = open_table(path, options, expected_columns=[target])
+        self.target, self.parser = find_column(table.columns, target), ColumnParser(options, table.separator)
+        self.frame, self.notes = table.read_all(), table.notes
+        if self.frame.empty:
+            raise InputError(f"{path} has no data rows")
+        # Any column can show the parser that the table has decimal commas.
+        kinds = {name: self.parser.infer_kind(cells) for name, cells in self.frame.items()}
+        self.task = task or self._infer_task(kinds[self.target])
+        self._columns, self._parameters = (ignored_columns, text_columns), {"random_state": seed, "device": device}
+
+    def get_model_types(self) -> list[str]:
+        return [name for name, classes in MODEL_TYPES.items() if self.task in classes]
+
+    def build_model(self, model_type: str, **parameters: Any) -> TableModel:
+        """`parameters` are those of the estimator, and None leaves the default."""
+        if model_type not in (supported := self.get_model_types()):
+            raise InputError(f"--model-type {model_type} does no {self.task}; pass --task, or one of {supported}")
+        estimator = getattr(models, MODEL_TYPES[model_type][self.task])(**self._parameters)
+        for name, value in parameters.items():
+            if value is not None and name not in estimator.get_params():
+                raise InputError(
+                    f"--{name.replace('_', '-')} does not apply to {self.task} by --model-type {model_type}"
+                )
+            if value is not None:
+                estimator.set_params(**{name: value})
+        return TableModel(estimator, self.target, *self._columns)
+
+    def _infer_task(self, kind: str) -> str:
+        if kind == "date":
+            raise InputError(f"the target {self.target!r} holds dates; convert it to a number, such as a count of days")
+        if kind == "text":
+            return "classification"
+        values = self.parser.parse_numbers(self.frame[self.target])
+        return "classification" if np.unique(values[~np.isnan(values)]).tolist() == [0, 1] else "regression"

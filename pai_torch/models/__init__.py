@@ -1,0 +1,23 @@
+"""scikit-learn estimators whose predictions are distributions."""
+
+__lazy_modules__ = [
+    "pai_torch.models.gp.classifier",
+    "pai_torch.models.gp.regressor",
+    "pai_torch.models.tables.model",
+]
+
+from pai_torch.core.class_predictive import ClassPredictive
+from pai_torch.core.predictive import PredictiveDistribution
+from pai_torch.models.gp.classifier import GPClassifier
+from pai_torch.models.gp.regressor import GPRegressor
+from pai_torch.models.linear_regression import BayesianLinearRegression
+from pai_torch.models.tables.model import TableModel
+
+__all__ = [
+    "BayesianLinearRegression",
+    "ClassPredictive",
+    "GPClassifier",
+    "GPRegressor",
+    "PredictiveDistribution",
+    "TableModel",
+]

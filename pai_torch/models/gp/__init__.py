@@ -1,0 +1,1 @@
+"""Gaussian processes: GPyTorch kernels and means, with dense float64 algebra."""

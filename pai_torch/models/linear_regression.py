@@ -1,0 +1,228 @@
+"""Bayesian linear regression in weight space."""
+
+__lazy_modules__ = ["pai_torch.models.programs.linear"]
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from pai_torch.core.devices import sample_standard_normal
+from pai_torch.core.errors import InputError
+from pai_torch.core.gaussians import compute_covariance_root
+from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution
+from pai_torch.core.validation import TensorLike, convert_to_float64
+from pai_torch.models.base import RandomState, Regressor
+from pai_torch.models.least_squares import LeastSquaresStatistics
+from pai_torch.models.programs.linear import LinearRegressionProgram
+from pai_torch.models.weight_posterior import solve_whitened_regression
+
+_NUM_CHUNK_VALUES = 2**18
+
+
+class BayesianLinearRegression(Regressor):
+    """y = intercept + X w + N(0, noise_std²), with a Gaussian prior on w and a flat prior on the intercept.
+
+    Args:
+        prior_mean: One value, or one for each feature. Default: 0.
+        prior_std: One value, or one for each feature. `math.inf` is a flat prior. With neither this nor
+            `prior_covariance`, the standardized features share the value that maximizes the marginal likelihood.
+        prior_covariance: A positive semi-definite matrix. A stated prior applies to the features as given.
+        noise_std: Default: the value that maximizes the marginal likelihood.
+        method: "exact" is the closed form.
+
+    Attributes:
+        coef_, intercept_, coef_std_, coef_covariance_: The posterior of the weights.
+        noise_std_, log_marginal_likelihood_: A flat prior counts with density 1.
+        model_: The Pyro program, called as `model_(X, y)` with float64 tensors.
+    """
+
+    def __init__(
+        self,
+        prior_mean: TensorLike | None = None,
+        prior_std: TensorLike | None = None,
+        prior_covariance: TensorLike | None = None,
+        noise_std: float | None = None,
+        fit_intercept: bool = True,
+        method: str = "exact",
+        random_state: RandomState = None,
+        device: str | torch.device = "auto",
+    ) -> None:
+        self.prior_mean = prior_mean
+        self.prior_std = prior_std
+        self.prior_covariance = prior_covariance
+        self.noise_std = noise_std
+        self.fit_intercept = fit_intercept
+        self.method = method
+        self.random_state = random_state
+        self.device = device
+
+    _SAVED_ATTRIBUTES = ("coef_", "intercept_")
+
+    def fit(self, X: Any, y: Any) -> Self:
+        features, targets = self._validate_training_data(X, y)
+        self._solve(LeastSquaresStatistics.from_rows(features, targets, self._get_device()))
+        if self._is_flat:
+            self._refine(features, targets)
+        return self
+
+    def partial_fit(self, X: Any, y: Any) -> Self:
+        """Add rows. The result equals `fit` on all rows so far, and the cost does not grow with their count."""
+        is_first = not hasattr(self, "coef_")
+        features, targets = self._validate_training_data(X, y, reset=is_first)
+        statistics = LeastSquaresStatistics.from_rows(features, targets, self._get_device())
+        self._solve(statistics if is_first else self._statistics.merge(statistics))
+        return self
+
+    def predict_distribution(self, X: Any) -> PredictiveDistribution:
+        features = self._validate_features(X)
+        chunks = features.split(max(1, _NUM_CHUNK_VALUES // features.shape[1]))
+        variances = torch.cat([self._apply_posterior_root(x - self._center[:-1]).square().sum(1) for x in chunks])
+        noise_variance = features.new_tensor(self._posterior.noise_variance)
+        return GaussianMixturePredictive(self._compute_mean(features), variances + self._level_variance, noise_variance)
+
+    @property
+    def coef_covariance_(self) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        root = self._apply_posterior_root(torch.eye(len(self.coef_), dtype=torch.float64))
+        return (root @ root.T).numpy()
+
+    @property
+    def coef_std_(self) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        chunks = torch.arange(len(self.coef_)).split(256)
+        unit_rows = (torch.nn.functional.one_hot(rows, len(self.coef_)).double() for rows in chunks)
+        return torch.cat([self._apply_posterior_root(rows).norm(dim=1) for rows in unit_rows]).numpy()
+
+    @property
+    def model_(self) -> "LinearRegressionProgram":
+        check_is_fitted(self)
+        root = self._prior_root * math.sqrt(self._posterior.prior_variance)
+        center = self._center[:-1], float(self._center[-1])
+        return LinearRegressionProgram(
+            self._prior_mean, root, self._is_flat, self.noise_std_, self.fit_intercept, *center
+        )
+
+    def get_summary(self) -> dict[str, Any]:
+        check_is_fitted(self)
+        return {
+            "description": "Bayesian linear regression, in closed form",
+            "noise_std": self.noise_std_,
+            "log_marginal_likelihood": self.log_marginal_likelihood_,
+        }
+
+    def export_state(self) -> dict[str, Any]:
+        return super().export_state() | {"statistics": asdict(self._statistics)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], user_objects: Mapping[str, Any]) -> Self:
+        model = super().from_state(state, user_objects)
+        weights = model.coef_, model.intercept_
+        model._solve(LeastSquaresStatistics(**state["statistics"]))
+        model.coef_, model.intercept_ = weights
+        return model
+
+    def _solve(self, statistics: LeastSquaresStatistics) -> None:
+        if self.method != "exact":
+            raise InputError(f"method must be 'exact', got {self.method!r}")
+        noise_std = self.noise_std
+        if noise_std is not None and not (isinstance(noise_std, numbers.Real) and 0 < noise_std < math.inf):
+            raise InputError(f"noise_std must be one positive number or None, got {noise_std!r}")
+        num_rows = statistics.num_rows
+        factor = statistics.factor if self.fit_intercept else statistics.compute_uncentered_factor()
+        design, targets = factor[:, :-1], factor[:, -1]
+        scales = design.norm(dim=0) / math.sqrt(num_rows)
+        self._prior_mean, self._prior_root, prior_variance = self._build_prior(scales.where(scales > 0, 1.0))
+        self._posterior = posterior = solve_whitened_regression(
+            self._apply_prior_root(design),
+            targets - design @ self._prior_mean,
+            num_rows - bool(self.fit_intercept),
+            prior_variance,
+            None if noise_std is None else float(noise_std) ** 2,
+            default_variance=float(statistics.means[-1]) ** 2 or 1.0,
+        )
+        self._statistics, self._is_flat = statistics, prior_variance == math.inf
+        self._center = statistics.means * bool(self.fit_intercept)
+        self._level_variance = posterior.noise_variance / num_rows * bool(self.fit_intercept)
+        coef = self._prior_mean + self._apply_prior_root(posterior.mean, transpose=True)
+        self.coef_, self.intercept_ = coef.numpy(), float(self._center[-1] - self._center[:-1] @ coef)
+        self.noise_std_ = math.sqrt(posterior.noise_variance)
+        self.log_marginal_likelihood_ = posterior.log_marginal_likelihood - self.fit_intercept * math.log(num_rows) / 2
+        if self._is_flat:
+            self.log_marginal_likelihood_ += float(self._prior_root.log().sum())
+
+    def _build_prior(self, feature_scales: Tensor) -> tuple[Tensor, Tensor, float | None]:
+        """Return (m, S, s²) for w = m + S z with z ~ N(0, s² I). A diagonal S is a vector."""
+        size = len(feature_scales)
+
+        def convert_vector(values: TensorLike, name: str) -> Tensor:
+            vector = convert_to_float64(values, name)
+            if vector.shape not in ((), (size,)):
+                raise InputError(f"{name} must be one value or {size} values, got shape {tuple(vector.shape)}")
+            return vector.expand(size)
+
+        mean = convert_vector(0 if self.prior_mean is None else self.prior_mean, "prior_mean")
+        if self.prior_covariance is not None:
+            if self.prior_std is not None:
+                raise InputError("pass prior_std or prior_covariance, not both")
+            covariance = convert_to_float64(self.prior_covariance, "prior_covariance")
+            if covariance.shape != (size, size):
+                raise InputError(f"prior_covariance must have shape {(size, size)}, got {tuple(covariance.shape)}")
+            return mean, compute_covariance_root(covariance, "prior_covariance"), 1.0
+        if self.prior_std is None:
+            return mean, 1 / feature_scales, None
+        if isinstance(self.prior_std, numbers.Real) and self.prior_std == math.inf:
+            return mean, 1 / feature_scales, math.inf
+        if (stds := convert_vector(self.prior_std, "prior_std")).min() <= 0:
+            raise InputError(f"prior_std must be positive, got {self.prior_std!r}")
+        return mean, stds, 1.0
+
+    def _refine(self, features: Tensor, targets: Tensor) -> None:
+        """Correct least squares by one Newton step, with the residuals in extended precision."""
+        coef, center = self.coef_.astype(np.longdouble), self._center.numpy()
+        gradient, residual_sum = np.zeros_like(coef), np.longdouble(0)
+        num_chunk_rows = max(1, _NUM_CHUNK_VALUES // len(coef))
+        for rows, values in zip(features.split(num_chunk_rows), targets.split(num_chunk_rows), strict=True):
+            centered = rows.numpy().astype(np.longdouble) - center[:-1]
+            residuals = values.numpy().astype(np.longdouble) - center[-1] - centered @ coef
+            gradient, residual_sum = gradient + residuals @ centered, residual_sum + residuals.sum()
+        posterior = self._posterior
+        projections = self._apply_prior_root(torch.from_numpy(gradient.astype(np.float64))) @ posterior.basis
+        step = posterior.basis @ (projections * posterior.variances / posterior.noise_variance)
+        coef += self._apply_prior_root(step, transpose=True).numpy()
+        self.coef_ = coef.astype(np.float64)
+        if self.fit_intercept:
+            self.intercept_ = float(center[-1] + residual_sum / len(targets) - center[:-1] @ coef)
+
+    def _apply_prior_root(self, rows: Tensor, *, transpose: bool = False) -> Tensor:
+        root = self._prior_root
+        return rows * root if root.ndim == 1 else rows @ (root.T if transpose else root)
+
+    def _apply_posterior_root(self, rows: Tensor) -> Tensor:
+        """Return `rows` times a root of the covariance of w."""
+        whitened, posterior = self._apply_prior_root(rows), self._posterior
+        projections = whitened @ posterior.basis
+        determined = projections * posterior.variances.sqrt()
+        if projections.shape == whitened.shape:
+            return determined
+        undetermined = (whitened - projections @ posterior.basis.T) * math.sqrt(posterior.prior_variance)
+        return torch.cat([determined, undetermined], 1)
+
+    def _compute_mean(self, features: Tensor) -> Tensor:
+        return features @ torch.tensor(self.coef_) + self.intercept_
+
+    def _predict_mean(self, X: Any) -> Tensor:
+        return self._compute_mean(self._validate_features(X))
+
+    def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
+        root = self._apply_posterior_root(features - self._center[:-1])
+        levels = math.sqrt(self._level_variance) * sample_standard_normal((num_samples, 1), generator)
+        deviations = sample_standard_normal((num_samples, root.shape[1]), generator) @ root.T
+        return self._compute_mean(features) + levels + deviations

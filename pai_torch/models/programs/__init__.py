@@ -1,0 +1,1 @@
+"""The Pyro programs of the estimators."""

@@ -1,0 +1,46 @@
+"""The affine maps between the user's units and a model's."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+def find_varying_columns(values: Tensor) -> Tensor:
+    return (values != values[0]).any(0)
+
+
+def compute_center_and_scale(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each column's mean and standard deviation. A constant column has its magnitude, or 1, as its scale."""
+    std, mean = torch.std_mean(values, 0, correction=0)
+    is_varying = find_varying_columns(values) & (std > 0)
+    return mean.where(is_varying, values[0]), std.where(is_varying, values[0].abs().where(values[0] != 0, 1.0))
+
+
+@dataclass(frozen=True)
+class Standardization:
+    """A model sees (value − center)/scale."""
+
+    feature_center: Tensor
+    feature_scale: Tensor
+    target_center: float = 0.0
+    target_scale: float = 1.0
+
+    @classmethod
+    def from_data(cls, features: Tensor, targets: Tensor | None = None) -> Self:
+        target_statistics = () if targets is None else map(float, compute_center_and_scale(targets))
+        return cls(*compute_center_and_scale(features), *target_statistics)
+
+    @classmethod
+    def build_identity(cls, features: Tensor) -> Self:
+        return cls(torch.zeros_like(features[0]), torch.ones_like(features[0]))
+
+    def transform_features(self, features: Tensor) -> Tensor:
+        return (features - self.feature_center).div_(self.feature_scale)
+
+    def transform_targets(self, targets: Tensor) -> Tensor:
+        return (targets - self.target_center) / self.target_scale
+
+    def restore_targets(self, values: Tensor) -> Tensor:
+        return self.target_center + self.target_scale * values.cpu()

@@ -1,0 +1,1 @@
+"""Models of a table with number, date, text and missing cells."""

@@ -1,0 +1,106 @@
+"""The figures of the commands `fit`, `predict` and `compare`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pai_torch.core.class_predictive import ClassPredictive
+from pai_torch.core.scores import Predictive
+from pai_torch.io.tables import ColumnParser
+from pai_torch.models.base import Regressor
+from pai_torch.models.linear_regression import BayesianLinearRegression
+from pai_torch.models.tables.comparison import CrossValidation
+from pai_torch.models.tables.model import TableModel
+from pai_torch.plotting.classification import plot_uncertainties
+from pai_torch.plotting.regression import (
+    plot_bands,
+    plot_calibration,
+    plot_function_samples,
+    plot_predictions,
+    plot_weights,
+)
+
+_MAX_NUM_ROWS = 1000
+
+
+def build_fit_figure(model: TableModel, frame: pd.DataFrame, parser: ColumnParser) -> Figure:
+    """Draw a sample of the training rows, a linear model's weights, and the function along its main feature."""
+    targets, has_target = model.parse_targets(frame, parser)
+    rows = np.random.default_rng(0).permutation(len(targets))[:_MAX_NUM_ROWS]
+    frame, targets, estimator = frame.iloc[np.flatnonzero(has_target)[rows]], targets[rows], model.estimator
+    features, distribution = model.encode(frame, parser), model.predict_distribution(frame, parser)
+    figure, panels = _create_figure(3 if isinstance(estimator, BayesianLinearRegression) else 2)
+    figure.suptitle(f"{model.target}: {estimator.get_summary()['description']}", parse_math=False)
+    if isinstance(distribution, ClassPredictive):
+        plot_uncertainties(panels[0], distribution)
+        plot_calibration(panels[1], distribution, targets)
+        panels[1].set_title("Calibration on the training rows")
+    else:
+        plot_predictions(panels[0], distribution, targets)
+    panels[0].set_title("Training rows")
+    if isinstance(estimator, Regressor):
+        _plot_main_feature(panels[1], model, estimator, features, targets)
+    if isinstance(estimator, BayesianLinearRegression):
+        scales = features.std(0)
+        plot_weights(panels[2], estimator.coef_ * scales, estimator.coef_std_ * scales, model.feature_names_)
+        panels[2].set_xlabel("Effect of one standard deviation")
+    return figure
+
+
+def build_prediction_figure(distribution: Predictive, target: str) -> Figure:
+    figure, (axes,) = _create_figure(1)
+    if isinstance(distribution, ClassPredictive):
+        plot_uncertainties(axes, distribution)
+    else:
+        plot_predictions(axes, distribution)
+    axes.set_title(f"{target}: the first {len(distribution):,} rows", parse_math=False)
+    return figure
+
+
+def build_comparison_figure(results: Mapping[str, CrossValidation], target: str) -> Figure:
+    figure, panels = _create_figure(3)
+    figure.suptitle(f"{target}: cross-validation", parse_math=False)
+    for index, (name, result) in enumerate(results.items()):
+        panels[0].errorbar(result.scores["nll"], index, xerr=result.scores["nll_standard_error"], fmt="o", capsize=3)
+        plot_calibration(panels[1], result.distribution, result.targets, name)
+    panels[0].set_yticks(range(len(results)), list(results))
+    panels[0].set(xlabel="NLL ± standard error (lower is better)", ylim=(len(results) - 0.5, -0.5))
+    panels[1].legend()
+    name, best = min(results.items(), key=lambda item: item[1].scores["nll"])
+    if isinstance(best.distribution, ClassPredictive):
+        plot_uncertainties(panels[2], best.distribution)
+    else:
+        plot_predictions(panels[2], best.distribution, best.targets)
+    panels[2].set_title(f"Held-out rows: {name}")
+    return figure
+
+
+def _create_figure(num_panels: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(1.5 + 4.5 * num_panels, 4.5), layout="constrained")
+    return figure, list(figure.subplots(1, num_panels, squeeze=False)[0])
+
+
+def _plot_main_feature(
+    axes: Axes, model: TableModel, estimator: Regressor, features: np.ndarray, y: np.ndarray
+) -> None:
+    """Vary the feature that correlates most with y, around the row that is nearest to the center of the others."""
+    standardized = (features - features.mean(0)) / (features.std(0) + 1e-300)
+    is_continuous = [len(np.unique(values)) > 2 for values in features.T]
+    index = int(np.lexsort((np.abs((y - y.mean()) @ standardized), is_continuous))[-1])
+    name, values = model.feature_names_[index], features[:, index]
+    grid = np.tile(features[np.square(np.delete(standardized, index, 1)).sum(1).argmin()], (200, 1))
+    grid[:, index] = np.linspace(values.min() - 0.15 * np.ptp(values), values.max() + 0.15 * np.ptp(values), len(grid))
+    plot_bands(axes, grid[:, index], estimator.predict_distribution(grid))
+    plot_function_samples(axes, grid[:, index], estimator.sample_function_values(grid, 4, seed=0))
+    if features.shape[1] == 1:
+        axes.plot(values, y, ".", color="0.2", markersize=3)
+    else:
+        axes.set_title("With the other features of a central row")
+    if any(column.name == name and column.kind == "date" for column in model.columns_):
+        axes.xaxis_date()
+        axes.tick_params("x", rotation=30)
+    axes.set_xlabel(name, parse_math=False)
+    axes.legend(fontsize="small")
