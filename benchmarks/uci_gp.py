@@ -33,9 +33,9 @@ def main() -> None:
             coverages += [records[-1]["coverage"]] * len(test)
         scores = pd.DataFrame(records)
         print(
-            f"{name}: NLL {scores.nll.mean():.2f} ± {scores.nll.sem():.2f} (networks {_NETWORK_NLLS[name]}); first three "
-            f"splits {scores.nll[:3].mean():.2f} (GPs {_GP_NLLS.get(name)}); RMSE {scores.rmse.mean():.2f}; "
-            f"coverage {scores.coverage.mean():.1%}; {scores.seconds.mean():.1f} s",
+            f"{name}: NLL {scores.nll.mean():.2f} ± {scores.nll.sem():.2f} (networks {_NETWORK_NLLS[name]}); "
+            f"first three splits {scores.nll[:3].mean():.2f} (GPs {_GP_NLLS.get(name)}); "
+            f"RMSE {scores.rmse.mean():.2f}; coverage {scores.coverage.mean():.1%}; {scores.seconds.mean():.1f} s",
             flush=True,
         )
     print(f"Coverage over all test rows: {sum(coverages) / len(coverages):.1%}")

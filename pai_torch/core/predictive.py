@@ -4,6 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+import numpy as np
+import scipy.special
+import scipy.stats
 import torch
 from torch import Tensor
 
@@ -126,6 +129,39 @@ class GaussianMixturePredictive(PredictiveDistribution):
         components = torch.randint(len(self._means), shape, generator=generator)
         noise = sample_standard_normal(shape, generator)
         return self._means.gather(0, components) + self._stds.gather(0, components) * noise
+
+
+class StudentPredictive(PredictiveDistribution):
+    """Student's t with the given mean and variances, and more than two degrees of freedom."""
+
+    def __init__(
+        self, mean: Tensor, epistemic_variance: Tensor, aleatoric_variance: Tensor, degrees_of_freedom: float
+    ) -> None:
+        self.mean, self.epistemic_variance, self.aleatoric_variance = torch.broadcast_tensors(
+            mean.cpu(), epistemic_variance.cpu(), aleatoric_variance.cpu()
+        )
+        self.degrees_of_freedom, self._standard = degrees_of_freedom, scipy.stats.t(degrees_of_freedom)
+        self._scale = self.std * math.sqrt(1 - 2 / degrees_of_freedom)
+
+    def _compute_log_prob(self, y: Tensor) -> Tensor:
+        return torch.from_numpy(self._standard.logpdf(((y - self.mean) / self._scale).numpy())) - self._scale.log()
+
+    def _compute_cdf(self, y: Tensor) -> Tensor:
+        return torch.from_numpy(self._standard.cdf(((y - self.mean) / self._scale).numpy()))
+
+    def _compute_crps(self, y: Tensor) -> Tensor:
+        """The closed form of Jordan, Krüger and Lerch (2019)."""
+        nu, z, beta = self.degrees_of_freedom, ((y - self.mean) / self._scale).numpy(), scipy.special.beta
+        half_distance = 2 * math.sqrt(nu) * beta(0.5, nu - 0.5) / ((nu - 1) * beta(0.5, nu / 2) ** 2)
+        error = z * (2 * self._standard.cdf(z) - 1) + 2 * self._standard.pdf(z) * (nu + z**2) / (nu - 1)
+        return self._scale * torch.from_numpy(error - half_distance)
+
+    def _compute_quantile(self, probability: float) -> Tensor:
+        return self.mean + self._scale * float(self._standard.ppf(probability))
+
+    def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor:
+        random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+        return self.mean + self._scale * torch.from_numpy(self._standard.rvs((num_samples, len(self)), random))
 
 
 class MergedPredictive(PredictiveDistribution):

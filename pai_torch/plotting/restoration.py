@@ -73,8 +73,9 @@ def plot_restoration(summary_axes: Sequence[Axes], sample_axes: Sequence[Axes], 
 def build_comparison_figure(restoration: Restoration) -> Figure:
     """Return a figure of `plot_restoration`, made without pyplot's global state."""
     num_rows = 2 if len(restoration.samples) else 1
-    figure = Figure(figsize=(2.5 * _MAX_NUM_SAMPLES_SHOWN + 0.7, 2.7 * num_rows), layout="constrained")
-    all_axes = list(figure.subplots(num_rows, _MAX_NUM_SAMPLES_SHOWN, squeeze=False).flat)
+    num_columns = _MAX_NUM_SAMPLES_SHOWN if num_rows == 2 else 2 + (restoration.task.truth is not None)
+    figure = Figure(figsize=(10.7, num_rows * (10 / num_columns + 0.2)), layout="constrained")
+    all_axes = list(figure.subplots(num_rows, num_columns, squeeze=False).flat)
     for axes in all_axes:
         axes.set_axis_off()
     plot_restoration(all_axes[:_MAX_NUM_SAMPLES_SHOWN], all_axes[_MAX_NUM_SAMPLES_SHOWN:], restoration)

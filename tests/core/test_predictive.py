@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pai_torch.core import scores
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.errors import InputError
-from pai_torch.core.predictive import GaussianMixturePredictive, MergedPredictive
+from pai_torch.core.predictive import GaussianMixturePredictive, MergedPredictive, StudentPredictive
 
 
 def build_mixture(means, epistemic, aleatoric):
@@ -44,6 +44,17 @@ def test_samples_follow_the_mixture_and_repeat_with_a_seed():
     assert torch.equal(samples, distribution.sample(5000, seed=0))
     test = scipy.stats.kstest(samples[:, 0], lambda x: scipy.stats.norm([[-3], [4]], [[1], [2]]).cdf(x).mean(0))
     assert test.pvalue > 0.01
+
+
+@pytest.mark.parametrize("nu", [3.0, 8.5])
+def test_student_distribution_has_the_given_variance(nu):
+    distribution = StudentPredictive(*torch.tensor([[1.0], [1.0], [3.0]], dtype=torch.float64), nu)
+    expected = scipy.stats.t(nu, 1, 2 / scipy.stats.t(nu).std())
+    assert float(distribution.log_prob(4)) == pytest.approx(expected.logpdf(4))
+    assert expected.cdf(distribution.compute_quantile(0.9)) == pytest.approx(0.9)
+    crps = scipy.integrate.quad(lambda x: expected.cdf(4 - x) ** 2 + expected.sf(4 + x) ** 2, 0, np.inf)[0]
+    assert float(distribution.compute_crps(4)) == pytest.approx(crps)
+    assert scipy.stats.kstest(distribution.sample(5000, seed=0)[:, 0], expected.cdf).pvalue > 0.01
 
 
 def test_merged_distribution_restores_the_row_order():

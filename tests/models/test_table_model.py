@@ -49,6 +49,22 @@ def test_cell_missing_only_at_prediction_has_the_variance_that_its_column_explai
     assert distribution.variance.tolist() == pytest.approx([12, 0.01], rel=0.1)
 
 
+@pytest.mark.parametrize("num_missing", [1, 100])
+def test_missing_cell_has_the_variance_of_its_column_however_often_training_had_it(num_missing):
+    random = np.random.default_rng(0)
+    x = random.uniform(size=1000)
+    model = fit_flat(
+        {"x": np.where(np.arange(1000) < num_missing, np.nan, x), "y": 12 * x + random.normal(0, 0.1, 1000)}
+    )
+    assert float(model.predict_distribution(pd.DataFrame({"x": [None]})).variance) == pytest.approx(12, rel=0.2)
+
+
+def test_missing_cell_that_determines_the_target_stays_certain():
+    x = np.random.default_rng(0).uniform(size=1000)
+    model = fit_flat({"x": np.where(x < 0.5, np.nan, x), "y": np.where(x < 0.5, 0, 12 * x)})
+    assert float(model.predict_distribution(pd.DataFrame({"x": [None]})).variance) < 0.02
+
+
 def test_identifiers_and_empty_columns_are_left_out():
     columns = {
         "code": ["007", "008", "009"],

@@ -30,27 +30,10 @@ MIN_NUM_ROWS_PER_HYPERPARAMETER = 15
 _HYPERPRIOR_STDS = {"lengthscale": 1.5, "outputscale": 1.5, "log_noise_variance": 3.0}
 _PROFILE_STDS = (0.05, 0.1, 0.2, 0.4, 0.8)
 _MIN_LOG_BAYES_FACTOR = 3.0
-# Selected on scikit-learn's and statsmodels' data sets, for 90% coverage at 15 to 500 rows.
-_INFLATION_PER_HYPERPARAMETER, _PROFILE_WEIGHT = 1.5, 1.4
 
 
 def count_rows_per_hyperparameter(points: Tensor) -> float:
     return len(points) / (3 + int(find_varying_columns(points).sum()))
-
-
-def compute_variance_inflation(prior: GPPrior, points: Tensor) -> float:
-    """Return the factor by which new errors exceed the fitted variance, since hyperparameters adapt to the rows.
-
-    As in Akaike's final prediction error, it grows with their effective count over the row count.
-    """
-    count = 0.0
-    for name, parameter in prior.named_parameters():
-        if isinstance(module := prior.get_submodule(name.rpartition(".")[0]), LogScaleProfile):
-            information = len(points) * module.stds.square()
-            count += _PROFILE_WEIGHT * float((information / (1 + information)).sum())
-        elif parameter.requires_grad:
-            count += parameter.numel()
-    return 1 + _INFLATION_PER_HYPERPARAMETER * min(1.0, count / len(points))
 
 
 def describe_hyperparameter(

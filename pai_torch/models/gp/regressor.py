@@ -14,12 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pai_torch.core.errors import InputError
-from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution
+from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution, StudentPredictive
 from pai_torch.core.validation import TensorLike, check_count, convert_to_float64
 from pai_torch.models.base import RandomState, Regressor
 from pai_torch.models.gp import construction
+from pai_torch.models.gp.calibration import compute_variance_inflation, fit_tails
 from pai_torch.models.gp.construction import MeanFunction, RescaledMean, parse_choice
-from pai_torch.models.gp.fitting import compute_variance_inflation, fit_prior
+from pai_torch.models.gp.fitting import fit_prior
 from pai_torch.models.gp.gpytorch_models import ExactModel, VariationalModel
 from pai_torch.models.gp.marginal_likelihood import Observations
 from pai_torch.models.gp.posterior import (
@@ -53,17 +54,25 @@ class GPRegressor(Regressor):
         heteroscedastic: Whether the learned noise varies with x. "auto" tests the leave-one-out errors.
         nonstationary: Whether the amplitude and the length scales vary with x. "auto" follows that test, for the
             default kernel alone.
-        inflate_variance: Whether to widen predictions for the uncertainty of fitted hyperparameters.
+        calibrate: Whether to widen predictions for the uncertainty of fitted hyperparameters, and to predict with
+            Student's t where the learned noise has outliers or a profile.
         method: "exact", "sparse" (variational), or "auto", which is exact up to 10,000 rows.
         num_inducing_points: The most that the sparse GP uses.
 
     Attributes:
-        method_, converged_, variance_inflation_: What the fit did.
+        method_, converged_, variance_inflation_, degrees_of_freedom_: What the fit did.
         log_marginal_likelihood_: In the user's units. For the sparse GP, a lower bound.
         kernel_, model_: The fitted kernel and the GPyTorch GP, both in the units of `standardization_`.
     """
 
-    _SAVED_ATTRIBUTES = ("method_", "converged_", "variance_inflation_", "log_marginal_likelihood_", "noise_std_")
+    _SAVED_ATTRIBUTES = (
+        "method_",
+        "converged_",
+        "variance_inflation_",
+        "degrees_of_freedom_",
+        "log_marginal_likelihood_",
+        "noise_std_",
+    )
 
     def __init__(
         self,
@@ -74,7 +83,7 @@ class GPRegressor(Regressor):
         standardize: bool | str = "auto",
         heteroscedastic: bool | str = "auto",
         nonstationary: bool | str = "auto",
-        inflate_variance: bool = True,
+        calibrate: bool = True,
         method: str = "auto",
         num_inducing_points: int = 2048,
         random_state: RandomState = None,
@@ -87,7 +96,7 @@ class GPRegressor(Regressor):
         self.standardize = standardize
         self.heteroscedastic = heteroscedastic
         self.nonstationary = nonstationary
-        self.inflate_variance = inflate_variance
+        self.calibrate = calibrate
         self.method = method
         self.num_inducing_points = num_inducing_points
         self.random_state = random_state
@@ -114,7 +123,7 @@ class GPRegressor(Regressor):
         observations = Observations(points, targets, known_variances).to(device)
         prior = self._build_prior(points, targets, units, is_standardized).to(device)
 
-        self.converged_, self.variance_inflation_ = True, 1.0
+        self.converged_, self.variance_inflation_, self.degrees_of_freedom_ = True, 1.0, math.inf
         if self.fit_hyperparameters:
             if known_stds is not None:
                 choices["heteroscedastic"] = False
@@ -122,8 +131,11 @@ class GPRegressor(Regressor):
             if self.kernel is not None and choices["nonstationary"] is None:
                 choices["nonstationary"] = False
             self.converged_ = fit_prior(prior, observations, generator, is_standardized=is_standardized, **choices)
-            if self.inflate_variance:
-                self.variance_inflation_ = compute_variance_inflation(prior, observations.points)
+            if self.calibrate:
+                self.variance_inflation_ = compute_variance_inflation(prior, len(observations))
+            if self.calibrate and known_stds is None:
+                self.degrees_of_freedom_, factor = fit_tails(prior, observations)
+                self.variance_inflation_ *= factor
             if not self.converged_:
                 warnings.warn("the hyperparameters did not converge", ConvergenceWarning, stacklevel=2)
 
@@ -154,9 +166,10 @@ class GPRegressor(Regressor):
         else:
             with torch.no_grad():
                 noise_variances = scale * torch.cat([prior.compute_noise_variance(x) for x in points.split(2**16)])
-        return GaussianMixturePredictive(
-            self.standardization_.restore_targets(means), scale * variances, noise_variances
-        )
+        moments = self.standardization_.restore_targets(means), scale * variances, noise_variances
+        if math.isinf(self.degrees_of_freedom_):
+            return GaussianMixturePredictive(*moments)
+        return StudentPredictive(*moments, self.degrees_of_freedom_)
 
     def sample_prior_function_values(self, X: Any, num_samples: int = 20, *, seed: int | None = None) -> Tensor:
         """Return (num_samples, num_rows) values from the fitted prior or, before `fit`, from the stated one."""

@@ -25,6 +25,7 @@ class ColumnEncoding:
 
     `levels` are in descending frequency. `fill_value` replaces a missing number, beside an indicator, if training had
     any. `imputations` are codes that represent the training rows, for cells of a kind that training did not have.
+    `missing_variance` is added to a regression's prediction where `fill_value` was used.
     """
 
     name: str
@@ -32,6 +33,7 @@ class ColumnEncoding:
     levels: list[str]
     fill_value: float | None
     imputations: Array
+    missing_variance: float = 0.0
 
     @classmethod
     def from_cells(cls, cells: pd.Series, kind: ColumnKind, parser: ColumnParser, seed: int) -> tuple[Self, Array]:

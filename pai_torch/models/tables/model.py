@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ from pai_torch.models.tables.columns import NUM_IMPUTATIONS, Array, ColumnEncodi
 _MAX_NUM_FEATURE_VALUES = 500_000_000
 _NUM_CHUNK_VALUES = 2**22
 _MAX_NUM_REPORTED_LEVELS = 5
+_MAX_NUM_MISSING_ROWS = 500
 
 
 @dataclass
@@ -81,6 +82,11 @@ class TableModel:
         if (num_values := len(targets) * len(self.feature_names_)) > _MAX_NUM_FEATURE_VALUES:
             raise InputError(f"the features have {num_values:,} values, above the limit of {_MAX_NUM_FEATURE_VALUES:,}")
         self.estimator.fit(self._expand(codes), targets)
+        if not is_classifier(self.estimator):
+            self.columns_ = [
+                replace(column, missing_variance=self._estimate_missing_variance(index, codes, targets))
+                for index, column in enumerate(columns)
+            ]
         counts = {x.name: int(_find_missing(x, values).sum()) for x, values in zip(columns, codes.T, strict=True)}
         self.report_ = {
             "num_rows": len(targets),
@@ -126,8 +132,12 @@ class TableModel:
             if report is not None:
                 _update_report(report, column, _select_column(frame, column.name), values)
         num_chunk_rows = max(NUM_IMPUTATIONS, _NUM_CHUNK_VALUES // len(self.feature_names_))
-        known_rows, unknown_rows = (torch.from_numpy(np.flatnonzero(is_unknown.any(1) == x)) for x in (False, True))
-        parts = [(x, self._predict(codes[x.numpy()])) for x in known_rows.split(num_chunk_rows) if len(x)]
+        # Complete rows are apart from the others, so that they keep the estimator's own distribution.
+        groups = np.isnan(codes).any(1).astype(int) + is_unknown.any(1)
+        *known_groups, unknown_rows = (torch.from_numpy(np.flatnonzero(groups == group)) for group in range(3))
+        parts = [
+            (x, self._predict(codes[x.numpy()])) for rows in known_groups for x in rows.split(num_chunk_rows) if len(x)
+        ]
         for rows in filter(len, unknown_rows.split(num_chunk_rows // NUM_IMPUTATIONS)):
             parts.append((rows, self._predict_imputed(codes[rows.numpy()], is_unknown[rows.numpy()])))
         return merge_distributions(parts)
@@ -183,9 +193,32 @@ class TableModel:
         parts = [column.expand_codes(values) for column, values in zip(self.columns_, codes.T, strict=True)]
         return np.concatenate(parts, axis=1, dtype=np.float64)
 
+    def _estimate_missing_variance(self, index: int, codes: Array, targets: Array) -> float:
+        """Return the squared error that the estimator does not expect where a column is missing.
+
+        The variance that the column explains counts as two rows, which decides it if few training rows are missing.
+        """
+        rows = np.flatnonzero(np.isnan(codes[:, index]))
+        if not len(rows):
+            return 0.0
+        rows = np.random.default_rng(0).permutation(rows)[:_MAX_NUM_MISSING_ROWS]
+        imputed = np.tile(codes[rows[:8]], (NUM_IMPUTATIONS, 1, 1))
+        imputed[..., index] = self.columns_[index].imputations[:, None]
+        means = self._predict(imputed.reshape(-1, codes.shape[1])).mean.view(NUM_IMPUTATIONS, -1)
+        fitted = self._predict(codes[rows])
+        excess = ((fitted.mean - torch.from_numpy(targets[rows])).square() - fitted.variance).sum()
+        return float((excess + 2 * means.var(0, correction=0).mean()).clamp(min=0)) / (len(rows) + 1)
+
     def _predict(self, codes: Array) -> Predictive:
         features, names = self._expand(codes), getattr(self.estimator, "feature_names_in_", None)
-        return self.estimator.predict_distribution(features if names is None else pd.DataFrame(features, columns=names))
+        result = self.estimator.predict_distribution(
+            features if names is None else pd.DataFrame(features, columns=names)
+        )
+        # Columns are often missing together, so their estimates overlap and do not add.
+        added = torch.from_numpy((np.isnan(codes) * [column.missing_variance for column in self.columns_]).max(1))
+        if isinstance(result, ClassPredictive) or not added.any():
+            return result
+        return GaussianMixturePredictive(result.mean, result.epistemic_variance, result.aleatoric_variance + added)
 
     def _predict_imputed(self, codes: Array, is_unknown: NDArray[np.bool_]) -> Predictive:
         """Average over the imputations, whose spread is epistemic."""
