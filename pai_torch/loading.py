@@ -13,6 +13,8 @@ _CLASS_NAMES = {
     "linear_regression": "BayesianLinearRegression",
     "gp_regressor": "GPRegressor",
     "gp_classifier": "GPClassifier",
+    "logistic_regression": "BayesianLogisticRegression",
+    "pyro_regressor": "PyroRegressor",
     "table": "TableModel",
 }
 

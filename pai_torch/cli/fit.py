@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from pai_torch.cli.outputs import check_output_files
-from pai_torch.cli.table_options import MODEL_TYPES, add_training_options
+from pai_torch.cli.table_options import METHOD_NAMES, MODEL_TYPES, add_training_options
 from pai_torch.cli.training_table import TrainingTable
 from pai_torch.core.progress import show_activity
 from pai_torch.loading import save_model
@@ -26,30 +26,35 @@ from pai_torch.plotting.tables import build_fit_figure
 
 @click.command("fit")
 @click.argument("table_path", metavar="TABLE", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--model-type", type=click.Choice(list(MODEL_TYPES), False), default="gp", show_default=True)
+@click.option("--model-type", type=click.Choice(list(MODEL_TYPES), False), help="[default: gp, or pyro with --program]")
 @click.option("--output", type=click.Path(path_type=Path), help="[default: models/<table>-<model type>.safetensors]")
 @click.option("--noise-std", type=float, help="The known noise, in the target's units.  [default: learned]")
 @click.option("--prior-std", type=float, help="Of a linear model's weights; inf is flat.  [default: learned]")
+@click.option("--method", help=f"exact or sparse for a GP; otherwise one of {', '.join(METHOD_NAMES)}.")
 @add_training_options
 def fit_table(
     *,
     table_path: Path,
-    model_type: str,
+    model_type: str | None,
     output: Path | None,
     noise_std: float | None,
     prior_std: float | None,
+    method: str | None,
     plot: bool,
     print_json: bool,
     force: bool,
     **options: Any,
 ) -> None:
     """Fit a model to a CSV, TSV, Excel or Parquet table, and save it."""
+    model_type = model_type or ("pyro" if options["program"] else "gp")
+    if options["program"] and model_type != "pyro":
+        raise click.UsageError(f"--program does not apply to --model-type {model_type}")
     output = output or Path("models", f"{table_path.stem}-{model_type}.safetensors")
     figure_path = output.with_name(f"{output.name.removesuffix('.safetensors')}.png") if plot and output.name else None
     check_output_files([path for path in (output, figure_path) if path], [table_path], force=force)
     with show_activity("Fitting"):
         table = TrainingTable(table_path, **options)
-        model = table.build_model(model_type, noise_std=noise_std, prior_std=prior_std)
+        model = table.build_model(model_type, noise_std=noise_std, prior_std=prior_std, method=method)
         start_time = time.perf_counter()
         model.fit(table.frame, table.parser)
         seconds = round(time.perf_counter() - start_time, 2)

@@ -9,6 +9,7 @@ from pai_torch.cli.compare import compare_models
 from pai_torch.cli.deblur import deblur_image
 from pai_torch.cli.evaluate_restoration import run_evaluation
 from pai_torch.cli.fit import fit_table
+from pai_torch.cli.infer import infer_program
 from pai_torch.cli.inpaint import inpaint_image
 from pai_torch.cli.predict import predict_table
 from pai_torch.cli.super_resolve import super_resolve_image
@@ -26,6 +27,7 @@ command_group = click.Group(
         fit_table,
         predict_table,
         compare_models,
+        infer_program,
     ],
     help="Probabilistic AI on PyTorch: every answer comes with its uncertainty.",
 )

@@ -2,6 +2,7 @@
 
 __lazy_modules__ = [
     "pandas",
+    "pai_torch.cli.program_files",
     "pai_torch.core.class_predictive",
     "pai_torch.core.progress",
     "pai_torch.core.scores",
@@ -22,6 +23,7 @@ import click
 import pandas as pd
 
 from pai_torch.cli.outputs import check_output_files
+from pai_torch.cli.program_files import load_program
 from pai_torch.cli.table_options import add_file_options
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.errors import InputError
@@ -52,6 +54,7 @@ def predict_table(
     output: Path | None,
     probability: float,
     device: str,
+    program: str | None,
     plot: bool,
     print_json: bool,
     force: bool,
@@ -62,7 +65,7 @@ def predict_table(
     check_output_suffix(output)
     figure_path = output.with_suffix(".png") if plot else None
     check_output_files([path for path in (output, figure_path) if path], [model_path, table_path], force=force)
-    model = load_model(model_path)
+    model = load_model(model_path, program=program and load_program(program))
     model = model if isinstance(model, TableModel) else TableModel.from_estimator(model)
     model.estimator.set_params(device=device)
     options = TableOptions(**file_options)

@@ -10,10 +10,15 @@ type Command = Callable[..., None]
 # A model type, and the names in `pai_torch.models` of its regressor and its classifier.
 MODEL_TYPES: dict[str, dict[str, str]] = {
     "linear": {"regression": "BayesianLinearRegression"},
+    "logistic": {"classification": "BayesianLogisticRegression"},
+    "pyro": {"regression": "PyroRegressor"},
     "gp": {"regression": "GPRegressor", "classification": "GPClassifier"},
 }
 
+METHOD_NAMES = ("hmc", "nuts", "laplace", "svi", "sgld", "sghmc")
+
 _FILE_OPTIONS = (
+    click.option("--program", metavar="FILE.py:NAME", help="For --model-type pyro.  [default: robust regression]"),
     click.option("--sheet", help="The name or number of the Excel sheet."),
     click.option("--encoding", default="utf-8-sig", help="The encoding of a text file.  [default: UTF-8]"),
     click.option("--header-row", type=click.IntRange(min=1), help="The number of the row with the column names."),

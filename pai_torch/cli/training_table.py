@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pai_torch import models
+from pai_torch.cli.program_files import load_program
 from pai_torch.cli.table_options import MODEL_TYPES
 from pai_torch.core.errors import InputError
 from pai_torch.io.tables import ColumnParser, TableOptions, find_column, open_table
@@ -22,10 +23,12 @@ class TrainingTable:
         task: str | None,
         ignored_columns: Sequence[str],
         text_columns: Sequence[str],
+        program: str | None,
         seed: int,
         device: str,
         **file_options: Any,
     ) -> None:
+        self._program = program and load_program(program)
         options = TableOptions(**file_options)
         table = open_table(path, options, expected_columns=[target])
         self.target, self.parser = find_column(table.columns, target), ColumnParser(options, table.separator)
@@ -34,7 +37,7 @@ class TrainingTable:
             raise InputError(f"{path} has no data rows")
         # Any column can show the parser that the table has decimal commas.
         kinds = {name: self.parser.infer_kind(cells) for name, cells in self.frame.items()}
-        self.task = task or self._infer_task(kinds[self.target])
+        self.task = task or ("regression" if program else self._infer_task(kinds[self.target]))
         self._columns, self._parameters = (ignored_columns, text_columns), {"random_state": seed, "device": device}
 
     def get_model_types(self) -> list[str]:
@@ -45,6 +48,7 @@ class TrainingTable:
         if model_type not in (supported := self.get_model_types()):
             raise InputError(f"--model-type {model_type} does no {self.task}; pass --task, or one of {supported}")
         estimator = getattr(models, MODEL_TYPES[model_type][self.task])(**self._parameters)
+        parameters["program"] = self._program if model_type == "pyro" else None
         for name, value in parameters.items():
             if value is not None and name not in estimator.get_params():
                 raise InputError(

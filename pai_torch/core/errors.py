@@ -15,3 +15,7 @@ class ConvergenceError(NumericalError):
 
 class NonFiniteError(NumericalError):
     """A computation produced NaN or infinity."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit returned a result, but its diagnostics say that the result may be wrong."""

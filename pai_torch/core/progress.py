@@ -34,10 +34,10 @@ def track_progress(description: str, total: int, *, enabled: bool = True) -> Ite
 
 
 @contextmanager
-def show_activity(description: str) -> Iterator[None]:
+def show_activity(description: str, *, enabled: bool = True) -> Iterator[None]:
     """Show a spinner and the elapsed time on a terminal, for work of unknown length."""
     console = Console(stderr=True)
     columns = SpinnerColumn(), TextColumn(description), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+    with Progress(*columns, console=console, transient=True, disable=not (enabled and console.is_terminal)) as progress:
         progress.add_task(description, total=None)
         yield

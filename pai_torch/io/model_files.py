@@ -34,6 +34,13 @@ def write_model_file(document: dict[str, Any], path: Path) -> None:
                 return {"$list": encode(value.tolist(), key), "dtype": value.dtype.str}
             case np.generic():
                 return encode(value.item(), key)
+            case dict() if any(name.startswith("$") for name in value):
+                # A user's column or site may have such a name.
+                return {
+                    "$items": [
+                        [name, encode(item, f"{key}/{index}")] for index, (name, item) in enumerate(value.items())
+                    ]
+                }
             case dict():
                 return {name: encode(item, f"{key}/{name}") for name, item in value.items()}
             case list() | tuple():
@@ -74,6 +81,8 @@ def read_model_file(path: Path) -> dict[str, Any]:
                         return file.get_tensor(key).numpy().copy()
                     case {"$list": items, "dtype": dtype}:
                         return np.array(items, dtype=dtype)
+                    case {"$items": items}:
+                        return dict(items)
                     case {"$float": text}:
                         return float(text)
                 return value

@@ -3,6 +3,8 @@
 __lazy_modules__ = [
     "pai_torch.models.gp.classifier",
     "pai_torch.models.gp.regressor",
+    "pai_torch.models.logistic_regression",
+    "pai_torch.models.pyro_regressor",
     "pai_torch.models.tables.model",
 ]
 
@@ -11,13 +13,17 @@ from pai_torch.core.predictive import PredictiveDistribution
 from pai_torch.models.gp.classifier import GPClassifier
 from pai_torch.models.gp.regressor import GPRegressor
 from pai_torch.models.linear_regression import BayesianLinearRegression
+from pai_torch.models.logistic_regression import BayesianLogisticRegression
+from pai_torch.models.pyro_regressor import PyroRegressor
 from pai_torch.models.tables.model import TableModel
 
 __all__ = [
     "BayesianLinearRegression",
+    "BayesianLogisticRegression",
     "ClassPredictive",
     "GPClassifier",
     "GPRegressor",
     "PredictiveDistribution",
+    "PyroRegressor",
     "TableModel",
 ]

@@ -59,6 +59,10 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
             setattr(estimator, name, state["fitted"][name])
         return estimator
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A posterior holds the training rows and the recorded program, and predictions do not need it.
+        return {name: value for name, value in super().__getstate__().items() if name != "posterior_"}
+
     def _get_device(self) -> torch.device:
         return get_float64_device(resolve_device(self.device))
 

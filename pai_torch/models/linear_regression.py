@@ -1,16 +1,18 @@
 """Bayesian linear regression in weight space."""
 
-__lazy_modules__ = ["pai_torch.models.programs.linear"]
+__lazy_modules__ = ["pai_torch.inference", "pai_torch.models.posterior_fitting", "pai_torch.models.programs.linear"]
 
+import copy
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -19,8 +21,10 @@ from pai_torch.core.errors import InputError
 from pai_torch.core.gaussians import compute_covariance_root
 from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution
 from pai_torch.core.validation import TensorLike, convert_to_float64
+from pai_torch.inference import METHODS
 from pai_torch.models.base import RandomState, Regressor
 from pai_torch.models.least_squares import LeastSquaresStatistics
+from pai_torch.models.posterior_fitting import infer_from_rows, select_batch_size
 from pai_torch.models.programs.linear import LinearRegressionProgram
 from pai_torch.models.weight_posterior import solve_whitened_regression
 
@@ -36,11 +40,13 @@ class BayesianLinearRegression(Regressor):
             `prior_covariance`, the standardized features share the value that maximizes the marginal likelihood.
         prior_covariance: A positive semi-definite matrix. A stated prior applies to the features as given.
         noise_std: Default: the value that maximizes the marginal likelihood.
-        method: "exact" is the closed form.
+        method: "exact" is the closed form. A method of `infer_posterior` samples `model_`, with the same scales, and
+            predicts from the samples' mean and covariance.
 
     Attributes:
         coef_, intercept_, coef_std_, coef_covariance_: The posterior of the weights.
         noise_std_, log_marginal_likelihood_: A flat prior counts with density 1.
+        converged_, posterior_: For a method that samples. A saved file has no `posterior_`.
         model_: The Pyro program, called as `model_(X, y)` with float64 tensors.
     """
 
@@ -64,15 +70,18 @@ class BayesianLinearRegression(Regressor):
         self.random_state = random_state
         self.device = device
 
-    _SAVED_ATTRIBUTES = ("coef_", "intercept_")
+    _SAVED_ATTRIBUTES = ("coef_", "intercept_", "converged_", "sampled_root_")
 
     def fit(self, X: Any, y: Any) -> Self:
         features, targets = self._validate_training_data(X, y)
         self._solve(LeastSquaresStatistics.from_rows(features, targets, self._get_device()))
-        if self._is_flat:
+        if self.method != "exact":
+            self._sample_weights(features, targets)
+        elif self._is_flat:
             self._refine(features, targets)
         return self
 
+    @available_if(lambda self: self.method == "exact")  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any) -> Self:
         """Add rows. The result equals `fit` on all rows so far, and the cost does not grow with their count."""
         is_first = not hasattr(self, "coef_")
@@ -84,9 +93,9 @@ class BayesianLinearRegression(Regressor):
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
         features = self._validate_features(X)
         chunks = features.split(max(1, _NUM_CHUNK_VALUES // features.shape[1]))
-        variances = torch.cat([self._apply_posterior_root(x - self._center[:-1]).square().sum(1) for x in chunks])
+        variances = torch.cat([self._compute_function_root(x).square().sum(1) for x in chunks])
         noise_variance = features.new_tensor(self._posterior.noise_variance)
-        return GaussianMixturePredictive(self._compute_mean(features), variances + self._level_variance, noise_variance)
+        return GaussianMixturePredictive(self._compute_mean(features), variances, noise_variance)
 
     @property
     def coef_covariance_(self) -> NDArray[np.float64]:
@@ -110,10 +119,18 @@ class BayesianLinearRegression(Regressor):
             self._prior_mean, root, self._is_flat, self.noise_std_, self.fit_intercept, *center
         )
 
+    def build_exact_model(self) -> Self:
+        """Return the closed-form fit to the same rows, to compare an approximate one with."""
+        check_is_fitted(self)
+        model = copy.copy(self).set_params(method="exact")
+        model._solve(self._statistics)
+        return model
+
     def get_summary(self) -> dict[str, Any]:
         check_is_fitted(self)
         return {
-            "description": "Bayesian linear regression, in closed form",
+            "description": f"Bayesian linear regression ({self.method})",
+            "converged": self.converged_,
             "noise_std": self.noise_std_,
             "log_marginal_likelihood": self.log_marginal_likelihood_,
         }
@@ -124,14 +141,17 @@ class BayesianLinearRegression(Regressor):
     @classmethod
     def from_state(cls, state: dict[str, Any], user_objects: Mapping[str, Any]) -> Self:
         model = super().from_state(state, user_objects)
-        weights = model.coef_, model.intercept_
+        saved = {name: vars(model)[name] for name in cls._SAVED_ATTRIBUTES}
         model._solve(LeastSquaresStatistics(**state["statistics"]))
-        model.coef_, model.intercept_ = weights
+        model.__dict__.update(saved)
         return model
 
     def _solve(self, statistics: LeastSquaresStatistics) -> None:
-        if self.method != "exact":
-            raise InputError(f"method must be 'exact', got {self.method!r}")
+        if self.method != "exact" and self.method not in METHODS:
+            raise InputError(f"method must be 'exact' or one of {METHODS}, got {self.method!r}")
+        self.converged_ = True
+        self.sampled_root_: Tensor | None = None
+        self.__dict__.pop("posterior_", None)
         noise_std = self.noise_std
         if noise_std is not None and not (isinstance(noise_std, numbers.Real) and 0 < noise_std < math.inf):
             raise InputError(f"noise_std must be one positive number or None, got {noise_std!r}")
@@ -184,6 +204,19 @@ class BayesianLinearRegression(Regressor):
             raise InputError(f"prior_std must be positive, got {self.prior_std!r}")
         return mean, stds, 1.0
 
+    def _sample_weights(self, features: Tensor, targets: Tensor) -> None:
+        program = replace(self.model_, batch_size=select_batch_size(self.method, len(targets)))
+        posterior = infer_from_rows(
+            program, features, targets, self.method, self._create_generator(), self._get_device()
+        )
+        coef = posterior.samples["coef"].flatten(0, 1)
+        intercept = posterior.samples["intercept"].flatten() if self.fit_intercept else coef.new_zeros(len(coef))
+        self.coef_, self.intercept_ = coef.mean(0).numpy(), float(intercept.mean())
+        # The last column is the function's value at the center.
+        samples = torch.column_stack([coef, intercept + coef @ self._center[:-1]])
+        self.sampled_root_ = torch.linalg.qr(samples - samples.mean(0), mode="r").R.T / math.sqrt(len(samples) - 1)
+        self.posterior_, self.converged_ = posterior, posterior.converged
+
     def _refine(self, features: Tensor, targets: Tensor) -> None:
         """Correct least squares by one Newton step, with the residuals in extended precision."""
         coef, center = self.coef_.astype(np.longdouble), self._center.numpy()
@@ -207,6 +240,8 @@ class BayesianLinearRegression(Regressor):
 
     def _apply_posterior_root(self, rows: Tensor) -> Tensor:
         """Return `rows` times a root of the covariance of w."""
+        if self.sampled_root_ is not None:
+            return rows @ self.sampled_root_[:-1]
         whitened, posterior = self._apply_prior_root(rows), self._posterior
         projections = whitened @ posterior.basis
         determined = projections * posterior.variances.sqrt()
@@ -222,7 +257,12 @@ class BayesianLinearRegression(Regressor):
         return self._compute_mean(self._validate_features(X))
 
     def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
+        root = self._compute_function_root(features)
+        return self._compute_mean(features) + sample_standard_normal((num_samples, root.shape[1]), generator) @ root.T
+
+    def _compute_function_root(self, features: Tensor) -> Tensor:
+        """Return a root of the covariance of the function's values."""
         root = self._apply_posterior_root(features - self._center[:-1])
-        levels = math.sqrt(self._level_variance) * sample_standard_normal((num_samples, 1), generator)
-        deviations = sample_standard_normal((num_samples, root.shape[1]), generator) @ root.T
-        return self._compute_mean(features) + levels + deviations
+        if self.sampled_root_ is not None:
+            return root + self.sampled_root_[-1]
+        return torch.nn.functional.pad(root, (0, 1), value=math.sqrt(self._level_variance))

@@ -39,6 +39,18 @@ def plot_bands(axes: Axes, x: ArrayLike, distribution: PredictiveDistribution, p
     axes.plot(points, mean, color="C0", label="Mean")
 
 
+def plot_interval_outline(
+    axes: Axes, x: ArrayLike, distribution: PredictiveDistribution, label: str, probability: float = 0.9
+) -> None:
+    """Draw the mean and the epistemic band as dashed lines, to compare them with those of `plot_bands`."""
+    order = np.argsort(np.ravel(x))
+    offsets = (
+        torch.tensor([-1, 0, 1]) * _compute_multiplier(probability) * distribution.epistemic_variance.sqrt()[:, None]
+    )
+    lines = axes.plot(np.ravel(x)[order], (distribution.mean[:, None] + offsets)[order], "k--", linewidth=0.8)
+    lines[0].set_label(label)
+
+
 def plot_weights(axes: Axes, means: ArrayLike, stds: ArrayLike, names: Sequence[str], probability: float = 0.9) -> None:
     """Draw the posterior interval of each weight, or of the 30 largest."""
     centers, half_widths = np.asarray(means), _compute_multiplier(probability) * np.asarray(stds)

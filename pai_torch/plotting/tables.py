@@ -10,15 +10,16 @@ from matplotlib.figure import Figure
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.scores import Predictive
 from pai_torch.io.tables import ColumnParser
-from pai_torch.models.base import Regressor
+from pai_torch.models.base import Classifier, Regressor
 from pai_torch.models.linear_regression import BayesianLinearRegression
 from pai_torch.models.tables.comparison import CrossValidation
 from pai_torch.models.tables.model import TableModel
-from pai_torch.plotting.classification import plot_uncertainties
+from pai_torch.plotting.classification import plot_decision_boundary, plot_uncertainties
 from pai_torch.plotting.regression import (
     plot_bands,
     plot_calibration,
     plot_function_samples,
+    plot_interval_outline,
     plot_predictions,
     plot_weights,
 )
@@ -32,7 +33,9 @@ def build_fit_figure(model: TableModel, frame: pd.DataFrame, parser: ColumnParse
     rows = np.random.default_rng(0).permutation(len(targets))[:_MAX_NUM_ROWS]
     frame, targets, estimator = frame.iloc[np.flatnonzero(has_target)[rows]], targets[rows], model.estimator
     features, distribution = model.encode(frame, parser), model.predict_distribution(frame, parser)
-    figure, panels = _create_figure(3 if isinstance(estimator, BayesianLinearRegression) else 2)
+    has_boundary = isinstance(estimator, Classifier) and features.shape[1] > 1
+    has_third_panel = has_boundary or isinstance(estimator, BayesianLinearRegression)
+    figure, panels = _create_figure(3 if has_third_panel else 2)
     figure.suptitle(f"{model.target}: {estimator.get_summary()['description']}", parse_math=False)
     if isinstance(distribution, ClassPredictive):
         plot_uncertainties(panels[0], distribution)
@@ -43,6 +46,8 @@ def build_fit_figure(model: TableModel, frame: pd.DataFrame, parser: ColumnParse
     panels[0].set_title("Training rows")
     if isinstance(estimator, Regressor):
         _plot_main_feature(panels[1], model, estimator, features, targets)
+    elif has_boundary:
+        _plot_main_plane(panels[2], model, estimator, features, targets)
     if isinstance(estimator, BayesianLinearRegression):
         scales = features.std(0)
         plot_weights(panels[2], estimator.coef_ * scales, estimator.coef_std_ * scales, model.feature_names_)
@@ -95,6 +100,10 @@ def _plot_main_feature(
     grid[:, index] = np.linspace(values.min() - 0.15 * np.ptp(values), values.max() + 0.15 * np.ptp(values), len(grid))
     plot_bands(axes, grid[:, index], estimator.predict_distribution(grid))
     plot_function_samples(axes, grid[:, index], estimator.sample_function_values(grid, 4, seed=0))
+    if isinstance(estimator, BayesianLinearRegression) and estimator.method != "exact":
+        plot_interval_outline(
+            axes, grid[:, index], estimator.build_exact_model().predict_distribution(grid), "Closed form"
+        )
     if features.shape[1] == 1:
         axes.plot(values, y, ".", color="0.2", markersize=3)
     else:
@@ -104,3 +113,19 @@ def _plot_main_feature(
         axes.tick_params("x", rotation=30)
     axes.set_xlabel(name, parse_math=False)
     axes.legend(fontsize="small")
+
+
+def _plot_main_plane(axes: Axes, model: TableModel, estimator: Classifier, features: np.ndarray, y: np.ndarray) -> None:
+    """Vary the two features whose class means differ most, with the others at their means."""
+    separations = (pd.DataFrame(features).groupby(y).transform("mean").std() / (features.std(0) + 1e-300)).to_numpy()
+    columns = np.lexsort((separations, [len(np.unique(values)) > 2 for values in features.T]))[:-3:-1]
+
+    def predict(points: np.ndarray) -> ClassPredictive:
+        grid = np.tile(features.mean(0), (len(points), 1))
+        grid[:, columns] = points
+        return estimator.predict_distribution(grid)
+
+    plot_decision_boundary(axes, predict, features[:, columns], y)
+    axes.set_xlabel(model.feature_names_[columns[0]], parse_math=False)
+    axes.set_ylabel(model.feature_names_[columns[1]], parse_math=False)
+    axes.set_title("With the other features at their means" * (features.shape[1] > 2))

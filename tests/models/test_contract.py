@@ -20,7 +20,14 @@ from pai_torch import models
 from pai_torch.core.errors import InputError
 from pai_torch.models.base import Estimator
 
-ESTIMATORS = [models.BayesianLinearRegression(), models.GPRegressor(), models.GPClassifier()]
+ESTIMATORS = [
+    models.BayesianLinearRegression(),
+    models.BayesianLinearRegression(method="laplace"),
+    models.BayesianLogisticRegression(),
+    models.GPRegressor(),
+    models.GPClassifier(),
+    models.PyroRegressor(method="laplace", num_samples=50),
+]
 for_estimators = partial(pytest.mark.parametrize, "prototype", ids=repr)
 REGRESSORS = list(filter(is_regressor, ESTIMATORS))
 
@@ -108,7 +115,7 @@ def test_saved_model_predicts_the_same_and_can_be_refitted(prototype, tmp_path):
     pai_torch.save_model(model, tmp_path / "model.safetensors")
     loaded = pai_torch.load_model(tmp_path / "model.safetensors")
     assert (loaded.get_params(), loaded.get_summary()) == (model.get_params(), model.get_summary())
-    assert {x for x in vars(loaded) if x.endswith("_")} == {x for x in vars(model) if x.endswith("_")}
+    assert {x for x in vars(loaded) if x.endswith("_")} == {x for x in vars(model) if x.endswith("_")} - {"posterior_"}
     np.testing.assert_allclose(get_moments(loaded, frame), get_moments(model, frame), atol=1e-12)
     np.testing.assert_allclose(get_moments(loaded.fit(frame, y), frame), get_moments(model, frame), atol=1e-9)
 

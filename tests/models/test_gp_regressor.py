@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import gaussian_process
 from sklearn.datasets import make_friedman1
-from sklearn.exceptions import ConvergenceWarning
 
-from pai_torch.core.errors import InputError
+from pai_torch.core.errors import ConvergenceWarning, InputError
 from pai_torch.core.scores import compute_coverage, compute_nll
 from pai_torch.models import BayesianLinearRegression, GPRegressor
 from pai_torch.models.gp import optimization, regressor

@@ -12,12 +12,12 @@ import torch
 from gpytorch.kernels import ConstantKernel, Kernel
 from gpytorch.means import ZeroMean
 from gpytorch.models import GP
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.devices import generate_stratified_normal
+from pai_torch.core.errors import ConvergenceWarning
 from pai_torch.core.gaussians import compute_cholesky
 from pai_torch.core.validation import check_count
 from pai_torch.models.base import Classifier, RandomState

@@ -9,11 +9,10 @@ from typing import Any, Self
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from pai_torch.core.errors import InputError
+from pai_torch.core.errors import ConvergenceWarning, InputError
 from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution, StudentPredictive
 from pai_torch.core.validation import TensorLike, check_count, convert_to_float64
 from pai_torch.models.base import RandomState, Regressor

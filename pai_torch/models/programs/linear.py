@@ -28,15 +28,19 @@ class LinearRegressionProgram:
     fit_intercept: bool
     feature_center: Tensor
     target_center: float
+    batch_size: int | None = None
 
     def __call__(self, X: Tensor, y: Tensor | None = None) -> None:
-        zeros = torch.zeros_like(self.prior_mean)
+        prior_mean, prior_root = self.prior_mean.to(X), self.prior_root.to(X)
+        zeros = torch.zeros_like(prior_mean)
         z = sample_flat("z", zeros) if self.is_flat else pyro.sample("z", dist.Normal(zeros, 1.0).to_event(1))
-        deviation = self.prior_root * z if self.prior_root.ndim == 1 else self.prior_root @ z
-        coef = pyro.deterministic("coef", self.prior_mean + deviation)
+        deviation = prior_root * z if prior_root.ndim == 1 else prior_root @ z
+        coef = pyro.deterministic("coef", prior_mean + deviation)
         intercept = zeros.new_zeros(())
         if self.fit_intercept:
             level = self.target_center + self.noise_std * sample_flat("offset", intercept)
-            intercept = pyro.deterministic("intercept", level - self.feature_center @ coef)
-        with pyro.plate("rows", len(X)):
-            pyro.sample("y", dist.Normal(intercept + X @ coef, self.noise_std), obs=y)
+            intercept = pyro.deterministic("intercept", level - self.feature_center.to(X) @ coef)
+        with pyro.plate("rows", len(X), subsample_size=self.batch_size) as rows:
+            pyro.sample(
+                "y", dist.Normal(intercept + X[rows] @ coef, self.noise_std), obs=None if y is None else y[rows]
+            )

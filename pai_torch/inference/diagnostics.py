@@ -1,0 +1,94 @@
+"""Convergence diagnostics, from ArviZ."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from arviz_stats.base import array_stats
+from torch import Tensor
+
+MAX_R_HAT, MAX_PARETO_K = 1.01, 0.7
+# Consecutive chains in groups of this size start from one point.
+SUPERCHAIN_SIZE, MIN_NUM_NESTED_CHAINS = 4, 32
+# One divergence is tolerated in this many transitions.
+_NUM_TRANSITIONS_PER_DIVERGENCE = 5000
+_MAX_NUM_SCREENED_VALUES, _MAX_NUM_DIAGNOSED_SAMPLES = 32, 20_000
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """The worst value of each over the sites. Those that do not apply to a method are None."""
+
+    r_hat: float | None = None
+    nested_r_hat: float | None = None
+    ess_bulk: float | None = None
+    ess_tail: float | None = None
+    num_divergences: int = 0
+    pareto_k: float | None = None
+    problems: tuple[str, ...] = ()
+
+
+def compute_chain_statistics(values: Tensor) -> dict[str, np.ndarray]:
+    """Return the rank-normalized R-hat and the bulk and tail ESS of (chain, sample, column) values."""
+    array = values.cpu().double().permute(2, 0, 1).numpy()
+    with warnings.catch_warnings(action="ignore"):
+        return {
+            "ess_bulk": array_stats.ess(array, method="bulk"),
+            "ess_tail": array_stats.ess(array, method="tail", prob=(0.05, 0.95)),
+            "r_hat": array_stats.rhat(array) if len(values) > 1 else np.full(len(array), np.nan),
+        }
+
+
+def diagnose_chains(values: Tensor, is_divergent: Tensor, min_ess: float, *, is_nested: bool) -> Diagnostics:
+    """Judge (chain, sample, column) values. The ESS of a long run may be that of a thinned one."""
+    num_divergences, problems = int(is_divergent.sum()), []
+    if num_divergences > is_divergent.numel() // _NUM_TRANSITIONS_PER_DIVERGENCE:
+        problems.append(f"{num_divergences:,} transitions diverged")
+    values = _screen_columns(values.double())
+    stride = max(1, min(values.shape[1] // 300, is_divergent.numel() // _MAX_NUM_DIAGNOSED_SAMPLES))
+    # A thinned run has a lower ESS and a higher R-hat, so it can only pass if the whole run would.
+    for thinned in (values[:, ::stride], values)[stride == 1 :]:
+        statistics = compute_chain_statistics(thinned)
+        r_hat = float(np.nan_to_num(statistics["r_hat"], nan=1.0).max(initial=1.0))
+        bulk, tail = (
+            float(np.nan_to_num(statistics[x], nan=is_divergent.numel()).min()) for x in ("ess_bulk", "ess_tail")
+        )
+        if r_hat < MAX_R_HAT and min(bulk, tail) >= min_ess:
+            break
+    nested_r_hat = None
+    if is_nested:
+        array, superchains = thinned.cpu().permute(2, 0, 1).numpy(), np.arange(len(values)) // SUPERCHAIN_SIZE
+        with warnings.catch_warnings(action="ignore"):
+            nested_r_hat = float(np.nan_to_num(array_stats.rhat_nested(array, superchains), nan=1.0).max())
+    if (worst := max(r_hat, nested_r_hat or 1)) >= MAX_R_HAT:
+        problems.append(f"the chains disagree (R-hat {worst:.3f}, above {MAX_R_HAT})")
+    if min(bulk, tail) < min_ess:
+        problems.append(f"the effective sample size is {min(bulk, tail):.0f}, below {min_ess:.0f}")
+    return Diagnostics(r_hat, nested_r_hat, bulk, tail, num_divergences, None, tuple(problems))
+
+
+def compute_pareto_k(log_weights: Tensor) -> float:
+    """Return the tail index of importance weights. Above 0.7, the proposal misses a part of the posterior."""
+    log_weights = log_weights.cpu() - log_weights.max().cpu()
+    if not log_weights.isfinite().any():
+        return math.inf
+    weights = log_weights.exp()
+    # Nearly equal weights have no tail, and the fit would describe rounding error or a slight skew.
+    if weights.max() < 3 * weights.mean():
+        return 0.0
+    with warnings.catch_warnings(action="ignore"):
+        k = float(array_stats.pareto_khat(weights.numpy()[None], r_eff=1.0, tail="right"))
+    return k if math.isfinite(k) else math.inf
+
+
+def _screen_columns(values: Tensor) -> Tensor:
+    """Keep the columns whose half-chains differ most in location or in scale."""
+    if values.shape[2] <= _MAX_NUM_SCREENED_VALUES:
+        return values
+    ratios = []
+    for transformed in (values, (values - values.mean((0, 1))).abs()):
+        half_means = torch.cat([half.mean(1) for half in transformed.tensor_split(2, 1)])
+        ratios.append((half_means.var(0) / transformed.var((0, 1))).nan_to_num(0))
+    return values[..., torch.maximum(*ratios).topk(_MAX_NUM_SCREENED_VALUES).indices]

@@ -1,0 +1,123 @@
+"""The sites of a program, found by running it once with validation."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from pyro.distributions import Bernoulli, MaskedDistribution
+from torch import Tensor
+from torch.distributions import biject_to
+
+from pai_torch.core.errors import InputError
+from pai_torch.inference.program import BoundProgram, SiteHandler, report_program_errors
+
+
+@dataclass(frozen=True)
+class LatentSite:
+    """A continuous site, which is the `span` of the flat vector, reshaped to its unconstrained `shape`."""
+
+    span: slice
+    shape: torch.Size
+
+
+@dataclass
+class ProgramStructure:
+    """`discrete_supports` has the values of each discrete site, and None for one that is not a scalar."""
+
+    latents: dict[str, LatentSite] = field(default_factory=dict)
+    discrete_supports: dict[str, Tensor | None] = field(default_factory=dict)
+    deterministic_shapes: dict[str, torch.Size] = field(default_factory=dict)
+    observations: dict[str, Tensor] = field(default_factory=dict)
+    # The singleton axes that an observed value needs, where it has others than its distribution.
+    singleton_axes: dict[str, list[bool]] = field(default_factory=dict)
+    # The full size and the subsample size.
+    subsampled_plates: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The names of the plates of each site.
+    plates: dict[str, set[str]] = field(default_factory=dict)
+    size: int = 0
+    plate_nesting: int = 0
+
+    def convert_observation(self, site: Any) -> Tensor:
+        """Return the observed value with the shape and the dtype of its distribution."""
+        value, distribution = torch.as_tensor(site["value"]), site["fn"]
+        if site["name"] in self.singleton_axes:
+            sizes = iter(size for size in value.shape if size != 1)
+            value = value.reshape(
+                [1 if is_singleton else next(sizes) for is_singleton in self.singleton_axes[site["name"]]]
+            )
+        base = distribution
+        while hasattr(base, "base_dist"):
+            base = base.base_dist
+        return value if isinstance(base, torch.distributions.Categorical) else value.to(torch.get_default_dtype())
+
+
+def is_deterministic(site: Any) -> bool:
+    return bool(site["infer"].get("_deterministic"))
+
+
+def is_factor(site: Any) -> bool:
+    return bool(site["is_observed"] and site["infer"].get("is_auxiliary"))
+
+
+def inspect_program(program: BoundProgram) -> ProgramStructure:
+    structure = ProgramStructure()
+
+    def visit(site: Any) -> None:
+        name, distribution = site["name"], site["fn"]
+        if name in structure.plates:
+            raise InputError(f"the program has two sites named {name!r}")
+        structure.plates[name] = {frame.name for frame in site["cond_indep_stack"]}
+        dims = [-frame.dim for frame in site["cond_indep_stack"] if frame.vectorized]
+        structure.plate_nesting = max(structure.plate_nesting, len(distribution.batch_shape), *dims)
+        if is_deterministic(site):
+            structure.deterministic_shapes[name] = site["value"].shape
+        elif site["is_observed"]:
+            if not is_factor(site):
+                _check_observation(site, structure)
+        elif distribution.support.is_discrete:
+            if not distribution.has_enumerate_support:
+                raise InputError(
+                    f"the discrete site {name!r} cannot be enumerated: pass its data as obs=, or give it a finite "
+                    "support and put it in a plate instead of to_event"
+                )
+            support = distribution.enumerate_support()
+            structure.discrete_supports[name], site["value"] = support if support.ndim == 1 else None, support[0]
+        else:
+            transform = biject_to(distribution.support)
+            shape = torch.Size(transform.inverse_shape(distribution.batch_shape + distribution.event_shape))
+            structure.latents[name] = LatentSite(slice(structure.size, structure.size + shape.numel()), shape)
+            structure.size += shape.numel()
+            site["value"] = transform(torch.linspace(0.1, 0.2, shape.numel()).view(shape))
+
+    def record_plate(name: str, size: int, subsample_size: int) -> None:
+        structure.subsampled_plates[name] = size, subsample_size
+
+    handler = SiteHandler(visit)
+    with report_program_errors(handler):
+        program.run(handler, record_plate)
+    if not (structure.latents or structure.discrete_supports):
+        raise InputError("the program has no latent site: call pyro.sample without obs=")
+    return structure
+
+
+def _check_observation(site: Any, structure: ProgramStructure) -> None:
+    name, shape = site["name"], torch.as_tensor(site["value"]).shape
+    expected = site["fn"].batch_shape + site["fn"].event_shape
+    if shape != expected and [x for x in shape if x != 1] == [x for x in expected if x != 1]:
+        structure.singleton_axes[name] = [size == 1 for size in expected]
+    else:
+        pairs = list(zip(reversed(shape), reversed(expected), strict=False))
+        is_repeated = math.prod(expected[: max(0, len(expected) - len(shape))]) > 1 or any(x == 1 < y for x, y in pairs)
+        if (is_repeated and shape.numel() > 1) or any(1 != x != y != 1 for x, y in pairs):
+            raise InputError(
+                f"site {name!r} has observations of shape {tuple(shape)} and a distribution of shape "
+                f"{tuple(expected)}, which do not match or would count each observation several times"
+            )
+    structure.observations[name] = structure.convert_observation(site)
+    support = site["fn"].support
+    if support.is_discrete and site["mask"] is None and not isinstance(site["fn"], MaskedDistribution):
+        values = structure.observations[name]
+        is_binary = type(getattr(site["fn"], "base_dist", site["fn"])) is Bernoulli
+        if not ((values == values.round()) & (((values >= 0) & (values <= 1)) | (not is_binary))).all():
+            raise InputError(f"site {name!r} has an observation outside its support, {support}")
