@@ -1,7 +1,7 @@
 PYTHON ?= python3.15
 # The peers deepinv (through h5py) and scikit-image have no wheels for Python 3.15.
 PEER_PYTHON ?= python3.14
-# Holds cifar10/*.png: the first 50 CIFAR-10 test images, and kodak/*.png (see docs/benchmarks.md).
+# Holds the public benchmark data (see docs/benchmarks.md).
 DATA_DIRECTORY ?=
 BIN := .venv/bin
 
@@ -25,9 +25,12 @@ bench: .venv/installed-bench .venv-3.14/installed
 	$(BIN)/python -m benchmarks.network_speed
 	$(BIN)/python -m benchmarks.large_photograph
 	$(BIN)/python -m benchmarks.trained_prior
+	$(BIN)/python -m benchmarks.inference_calibration
 ifeq ($(DATA_DIRECTORY),)
-	@echo "Skipped the CIFAR-10 and Kodak benchmarks: they need DATA_DIRECTORY (see docs/benchmarks.md)."
+	@echo "Skipped the other benchmarks: they need DATA_DIRECTORY (see docs/benchmarks.md)."
 else
+	for name in nist uci_gp regression_speed inference_speed; do \
+		$(BIN)/python -m benchmarks.$$name --data-directory "$(DATA_DIRECTORY)" || exit; done
 	$(BIN)/python -m benchmarks.cifar_calibration --data-directory "$(DATA_DIRECTORY)"
 	$(BIN)/python -m benchmarks.cifar_peers --data-directory "$(DATA_DIRECTORY)"
 	.venv-3.14/bin/python -m benchmarks.photographs --data-directory "$(DATA_DIRECTORY)"

@@ -1,7 +1,8 @@
 """Fit times beside scikit-learn and BoTorch.
 
 Targets: an exact GP 3x faster than each at an equal or higher marginal likelihood; linear regression 2x faster than
-BayesianRidge; a GP on 100,000 rows in about two minutes and under 2 GB.
+BayesianRidge; logistic regression within 2x of LogisticRegression; a GP on 100,000 rows in about two minutes
+and under 2 GB.
 """
 
 import argparse
@@ -16,12 +17,12 @@ import numpy as np
 import torch
 from sklearn.datasets import make_friedman1
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-from sklearn.linear_model import BayesianRidge
+from sklearn.linear_model import BayesianRidge, LogisticRegression
 from sklearn.preprocessing import minmax_scale, scale
 
 from benchmarks.uci_tables import read_table
 from pai_torch.core.scores import compute_scores
-from pai_torch.models import BayesianLinearRegression, GPRegressor
+from pai_torch.models import BayesianLinearRegression, BayesianLogisticRegression, GPRegressor
 
 
 def measure_seconds[T](function: Callable[[], T], num_repetitions: int) -> tuple[float, T]:
@@ -83,6 +84,15 @@ def compare_linear_fits() -> None:
     print(f"Linear, 1,000,000 x 50: {own:.2f} s; BayesianRidge {peer:.2f} s", flush=True)
 
 
+def compare_logistic_fits() -> None:
+    random = np.random.default_rng(0)
+    X = random.normal(size=(100_000, 50))
+    y = X @ random.normal(0, 0.3, 50) + random.logistic(size=len(X)) > 0
+    estimators = BayesianLogisticRegression(method="laplace"), LogisticRegression()
+    own, peer = (measure_seconds(partial(x.fit, X, y), 5)[0] for x in estimators)
+    print(f"Logistic, 100,000 x 50: {own:.3f} s; LogisticRegression {peer:.3f} s", flush=True)
+
+
 def measure_large_gp() -> None:
     X, y = make_friedman1(110_000, noise=1, random_state=1)
     seconds, model = measure_seconds(partial(GPRegressor(random_state=0).fit, X[10_000:], y[10_000:]), 1)
@@ -108,6 +118,7 @@ def main() -> None:
         measure_large_gp()
     if "linear" in arguments.parts:
         compare_linear_fits()
+        compare_logistic_fits()
     if "exact" in arguments.parts:
         compare_exact_fits(arguments.data_directory, arguments.sizes)
 

@@ -132,7 +132,7 @@ class _DensityHandler(SiteHandler):
             return
         if site["is_observed"]:
             if not is_factor(site):
-                site["value"] = self._convert_observation(site)
+                site["value"] = self._structure.convert_observation(site)
         elif name in self._structure.latents:
             self._set_latent(site)
         elif name not in self._structure.discrete_supports:
@@ -144,13 +144,6 @@ class _DensityHandler(SiteHandler):
                 self._add_term(site, site["fn"].log_prob(site["value"]))
             else:
                 self._add_term(site, sum_log_density(site["fn"], site["value"]))
-
-    def _convert_observation(self, site: Any) -> Tensor:
-        value = self._structure.convert_observation(site)
-        if isinstance(site["mask"], Tensor) and not site["fn"].event_shape:
-            # A masked NaN would still reach the gradient.
-            return value.where(site["mask"], site["fn"].support.feasible_like(value))
-        return value
 
     def _set_latent(self, site: Any) -> None:
         name, distribution = site["name"], site["fn"]

@@ -10,6 +10,7 @@ from arviz_stats.base import array_stats
 from torch import Tensor
 
 MAX_R_HAT, MAX_PARETO_K = 1.01, 0.7
+_MAX_GRADIENT_ERROR = 0.5
 # Consecutive chains in groups of this size start from one point.
 SUPERCHAIN_SIZE, MIN_NUM_NESTED_CHAINS = 4, 32
 # One divergence is tolerated in this many transitions.
@@ -67,6 +68,18 @@ def diagnose_chains(values: Tensor, is_divergent: Tensor, min_ess: float, *, is_
     if min(bulk, tail) < min_ess:
         problems.append(f"the effective sample size is {min(bulk, tail):.0f}, below {min_ess:.0f}")
     return Diagnostics(r_hat, nested_r_hat, bulk, tail, num_divergences, None, tuple(problems))
+
+
+def diagnose_gaussian(noise: Tensor, values: Tensor, gradients: Tensor, *, is_optimal: bool) -> Diagnostics:
+    """Judge a Gaussian by the log density and its whitened gradients at samples, which are `noise` when whitened."""
+    pareto_k = compute_pareto_k(values + noise.square().sum(1) / 2)
+    # Pareto k misses even a correlation of 0.95 that a diagonal guide ignores. This is its square.
+    gradient_error = float((gradients + noise).square().mean(0).max())
+    problems = [] if is_optimal else ["the optimizer did not reach an optimum"]
+    if pareto_k > MAX_PARETO_K or gradient_error > _MAX_GRADIENT_ERROR:
+        measures = f"Pareto k {pareto_k:.2f}, squared gradient error {gradient_error:.2g}"
+        problems.append(f"the Gaussian fits the posterior poorly ({measures}); use 'hmc'")
+    return Diagnostics(pareto_k=pareto_k, problems=tuple(problems))
 
 
 def compute_pareto_k(log_weights: Tensor) -> float:

@@ -35,6 +35,7 @@ _MAX_DENSE_GAUSSIAN_SIZE, _MAX_AUTO_FULL_RANK_SIZE = 2000, 100
 _MAX_NUM_SAMPLE_VALUES = 2**29
 # A batched gradient on a CPU takes about as long for this many intermediate values as for its calls.
 _NUM_OVERHEAD_VALUES = 400_000
+_NUM_DIAGNOSED_SAMPLES = 2048
 _MAX_NUM_GRADIENTS = 40_000
 
 
@@ -168,14 +169,8 @@ def _approximate(target: Target, method: str, guide: str, num_samples: int, gene
         else:
             gaussian = fit_guide(target, generator, is_full_rank=is_dense)
         noise, positions = positions, gaussian.mean + gaussian.root.apply(positions)
-        pareto_k = checks.compute_pareto_k(target.compute_values(positions[:2048]) + noise[:2048].square().sum(1) / 2)
-        problems = {
-            "the optimizer did not reach an optimum": not gaussian.converged,
-            f"the Gaussian fits the posterior poorly (Pareto k {pareto_k:.2f}); use 'hmc'": pareto_k
-            > checks.MAX_PARETO_K,
-        }
-        diagnostics = Diagnostics(
-            pareto_k=pareto_k, problems=tuple(text for text, applies in problems.items() if applies)
-        )
+        values, gradients = target.evaluate(positions[:_NUM_DIAGNOSED_SAMPLES])
+        whitened = noise[:_NUM_DIAGNOSED_SAMPLES], values, gaussian.root.apply_transpose(gradients)
+        diagnostics = checks.diagnose_gaussian(*whitened, is_optimal=gaussian.converged)
     is_divergent = torch.zeros(1, num_samples, dtype=torch.bool)
     return Posterior(_collect_samples(target, positions[None]), method, diagnostics, is_divergent, target.density)

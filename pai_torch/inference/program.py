@@ -1,6 +1,7 @@
 """A user's Pyro program with its arguments, and the conditions under which it runs."""
 
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -84,7 +85,9 @@ class BoundProgram:
                 pyro.validation_enabled(validate),
                 _override_subsampling(select_rows),
                 handler,
+                warnings.catch_warnings(),
             ):
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 self.function(*self.args, **self.kwargs)
         finally:
             torch.set_default_dtype(default_dtype)

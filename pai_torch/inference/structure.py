@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from pyro.distributions import Bernoulli, MaskedDistribution
 from torch import Tensor
 from torch.distributions import biject_to
 
@@ -38,7 +37,7 @@ class ProgramStructure:
     size: int = 0
     plate_nesting: int = 0
 
-    def convert_observation(self, site: Any) -> Tensor:
+    def convert_observation(self, site: Any, *, keep_masked: bool = False) -> Tensor:
         """Return the observed value with the shape and the dtype of its distribution."""
         value, distribution = torch.as_tensor(site["value"]), site["fn"]
         if site["name"] in self.singleton_axes:
@@ -49,7 +48,19 @@ class ProgramStructure:
         base = distribution
         while hasattr(base, "base_dist"):
             base = base.base_dist
+        mask = site["mask"] if isinstance(site["mask"], Tensor) else getattr(distribution, "_mask", None)
+        if isinstance(mask, Tensor) and not keep_masked:
+            # A masked NaN would still reach the gradient.
+            is_kept = mask.reshape(mask.shape + (1,) * len(distribution.event_shape))
+            value = value.where(is_kept, _find_supported_value(distribution))
         return value if isinstance(base, torch.distributions.Categorical) else value.to(torch.get_default_dtype())
+
+
+def _find_supported_value(distribution: Any) -> Tensor:
+    if distribution.support.is_discrete:
+        return torch.zeros(())
+    transform = biject_to(distribution.support)
+    return transform(torch.zeros(transform.inverse_shape(distribution.event_shape))).detach()
 
 
 def is_deterministic(site: Any) -> bool:
@@ -114,10 +125,4 @@ def _check_observation(site: Any, structure: ProgramStructure) -> None:
                 f"site {name!r} has observations of shape {tuple(shape)} and a distribution of shape "
                 f"{tuple(expected)}, which do not match or would count each observation several times"
             )
-    structure.observations[name] = structure.convert_observation(site)
-    support = site["fn"].support
-    if support.is_discrete and site["mask"] is None and not isinstance(site["fn"], MaskedDistribution):
-        values = structure.observations[name]
-        is_binary = type(getattr(site["fn"], "base_dist", site["fn"])) is Bernoulli
-        if not ((values == values.round()) & (((values >= 0) & (values <= 1)) | (not is_binary))).all():
-            raise InputError(f"site {name!r} has an observation outside its support, {support}")
+    structure.observations[name] = structure.convert_observation(site, keep_masked=True)

@@ -64,6 +64,10 @@ class Target:
             subject = "gradient of the log density" if name is None else f"log density of site {name!r}"
             raise InputError(f"the {subject} is not finite at any starting point; check its data and its support")
         valid = points[is_valid]
+        # Without validation, an observation outside its support can have a finite density.
+        self.density.explain_failure(valid[0])
+        if not self.is_vectorized and len(self.compute_values(valid[:1].repeat(3, 1)).unique()) > 1:
+            raise InputError("the program uses random numbers outside pyro.sample, so it has no fixed density")
         return valid[torch.arange(num_points) % len(valid)]
 
     @cached_property

@@ -12,7 +12,6 @@ from PIL import Image
 from sklearn.model_selection import KFold
 
 import pai_torch
-from pai_torch.cli.main import main
 from pai_torch.io.tables import Table
 from pai_torch.models import BayesianLinearRegression
 
@@ -36,18 +35,9 @@ def frame():
 
 
 @pytest.fixture
-def run_command(monkeypatch, capsys, tmp_path, frame):
-    monkeypatch.chdir(tmp_path)
+def run_command(run_main, frame):
     frame.to_csv("data.csv", index=False)
-
-    def run(command_line):
-        monkeypatch.setattr(sys, "argv", ["pai-torch", *command_line.split()])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code or 0, *capsys.readouterr()
-
-    return run
+    return run_main
 
 
 def build_design(frame):
@@ -91,22 +81,25 @@ def test_predict_keeps_every_row_and_its_text_across_chunks(run_command, monkeyp
 def test_fit_reports_its_counts_and_draws_names_as_text(run_command, frame):
     frame.loc[0, "price"], frame.loc[1:2, "area"] = np.nan, np.nan
     frame.rename(columns={"price": r"$\bad$", "area": r"$\worse$ 面积"}).to_csv("data.csv", index=False)
-    for model_type in ("linear", "gp"):
-        status, output, errors = run_command(rf"fit data.csv --target $\bad$ --json --model-type {model_type}")
+    for model_type, method in ("linear", "svi"), ("gp", "exact"), ("pyro", "hmc"):
+        status, output, errors = run_command(
+            rf"fit data.csv --target $\bad$ --json --model-type {model_type} --method {method}"
+        )
         summary = json.loads(output)
         assert (status, errors, summary["num_skipped_rows"], summary["num_imputed_cells"]) == (0, "", 1, 2)
         assert summary["ignored_columns"] == {"id": "an identifier"}
         assert np.array(Image.open(f"models/data-{model_type}.png")).std() > 10
 
 
-def test_text_target_is_classified(run_command, frame):
+@pytest.mark.parametrize("model_type", ["gp", "logistic"])
+def test_text_target_is_classified(run_command, frame, model_type):
     frame.assign(size=np.where(frame.area > 100, "Large", "Small")).to_csv("data.csv", index=False)
-    run_command("fit data.csv --target size --output model.safetensors")
+    assert run_command(f"fit data.csv --target size --output model.safetensors --model-type {model_type}")[0] == 0
     run_command("predict model.safetensors data.csv --output out.csv")
     predictions = pd.read_csv("out.csv")
     assert (predictions.size_predicted == predictions["size"]).mean() > 0.9
     np.testing.assert_allclose(predictions.size_probability_Large + predictions.size_probability_Small, 1)
-    scores = json.loads(run_command("compare data.csv --target size --num-folds 2 --model-type gp --json")[1])["scores"]
+    scores = json.loads(run_command("compare data.csv --target size --num-folds 2 --json")[1])["scores"]
     assert scores[0]["accuracy"] > 0.8
 
 
@@ -164,3 +157,10 @@ def test_script_fits_its_model_type(run_command, name, model_type):
     summary = json.loads(subprocess.check_output([sys.executable, SCRIPTS_DIRECTORY / name, *arguments]))
     assert summary["model_type"] == model_type
     assert summary["noise_std"] == pytest.approx(5, rel=0.4)
+
+
+def test_classifier_script_takes_numbers_as_labels(run_command, frame):
+    frame.assign(grade=1 + (frame.area // 70).astype(int)).to_csv("data.csv", index=False)
+    arguments = "data.csv", "--target", "grade", "--output", "model", "--no-plot"
+    subprocess.check_call([sys.executable, SCRIPTS_DIRECTORY / "train_classifier.py", *arguments])
+    assert pai_torch.load_model("model").estimator.classes_.tolist() == ["1", "2", "3"]
