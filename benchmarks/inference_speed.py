@@ -37,8 +37,10 @@ def prepare_sampler(sampler: str, name: str, data: dict[str, Any], size: int) ->
 
         numpyro.set_host_device_count(4)
         program = build_program(name, data, numpyro, numpyro.distributions, jax.numpy.asarray)
-        kernel = numpyro.infer.NUTS(program, dense_mass=sampler.endswith("dense"))
-        mcmc = numpyro.infer.MCMC(kernel, num_warmup=500, num_samples=size // 4, num_chains=4, progress_bar=False)
+        is_dense = sampler.endswith("dense")
+        # The regularization swamps a posterior variance of 1e-6.
+        kernel = numpyro.infer.NUTS(program, dense_mass=is_dense, regularize_mass_matrix=not is_dense)
+        mcmc = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=size // 4, num_chains=4, progress_bar=False)
         return lambda: mcmc.run(jax.random.key(0)) or {key: np.asarray(x) for key, x in mcmc.get_samples(True).items()}
     import pyro
     import torch

@@ -15,7 +15,13 @@ from torch.distributions import biject_to
 from pai_torch.core.errors import InputError
 from pai_torch.inference.likelihoods import sum_log_density
 from pai_torch.inference.program import BoundProgram, SiteHandler, report_program_errors
-from pai_torch.inference.structure import ProgramStructure, inspect_program, is_deterministic, is_factor
+from pai_torch.inference.structure import (
+    ProgramStructure,
+    get_unconstrained_shape,
+    inspect_program,
+    is_deterministic,
+    is_factor,
+)
 
 type Sites = dict[str, Tensor]
 
@@ -149,7 +155,7 @@ class _DensityHandler(SiteHandler):
         name, distribution = site["name"], site["fn"]
         unconstrained = self._parts[name].view(self._structure.latents[name].shape)
         transform = biject_to(distribution.support)
-        event_dim = len(transform.inverse_shape(distribution.event_shape))
+        event_dim = len(get_unconstrained_shape(distribution, distribution.event_shape))
         for frame in site["cond_indep_stack"]:
             if frame.name in self._rows:
                 if not frame.vectorized:

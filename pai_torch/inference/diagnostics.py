@@ -15,7 +15,7 @@ _MAX_GRADIENT_ERROR = 0.5
 SUPERCHAIN_SIZE, MIN_NUM_NESTED_CHAINS = 4, 32
 # One divergence is tolerated in this many transitions.
 _NUM_TRANSITIONS_PER_DIVERGENCE = 5000
-_MAX_NUM_SCREENED_VALUES, _MAX_NUM_DIAGNOSED_SAMPLES = 32, 20_000
+_MAX_NUM_SCREENED_VALUES, _MAX_NUM_DIAGNOSED_SAMPLES = 32, 10_000
 
 
 @dataclass(frozen=True)
@@ -43,24 +43,24 @@ def compute_chain_statistics(values: Tensor) -> dict[str, np.ndarray]:
 
 
 def diagnose_chains(values: Tensor, is_divergent: Tensor, min_ess: float, *, is_nested: bool) -> Diagnostics:
-    """Judge (chain, sample, column) values. The ESS of a long run may be that of a thinned one."""
+    """Judge (chain, sample, column) values. The ESS of a long run is extrapolated from some chains."""
     num_divergences, problems = int(is_divergent.sum()), []
     if num_divergences > is_divergent.numel() // _NUM_TRANSITIONS_PER_DIVERGENCE:
         problems.append(f"{num_divergences:,} transitions diverged")
     values = _screen_columns(values.double())
-    stride = max(1, min(values.shape[1] // 300, is_divergent.numel() // _MAX_NUM_DIAGNOSED_SAMPLES))
-    # A thinned run has a lower ESS and a higher R-hat, so it can only pass if the whole run would.
-    for thinned in (values[:, ::stride], values)[stride == 1 :]:
-        statistics = compute_chain_statistics(thinned)
-        r_hat = float(np.nan_to_num(statistics["r_hat"], nan=1.0).max(initial=1.0))
-        bulk, tail = (
-            float(np.nan_to_num(statistics[x], nan=is_divergent.numel()).min()) for x in ("ess_bulk", "ess_tail")
-        )
-        if r_hat < MAX_R_HAT and min(bulk, tail) >= min_ess:
-            break
-    nested_r_hat = None
+    # Ranking every sample of a long run would take longer than drawing it, so ArviZ gets a part of the chains.
+    num_chains = SUPERCHAIN_SIZE * math.ceil(_MAX_NUM_DIAGNOSED_SAMPLES / (SUPERCHAIN_SIZE * values.shape[1]))
+    subset = values[: max(num_chains, MIN_NUM_NESTED_CHAINS if is_nested else SUPERCHAIN_SIZE)]
+    statistics = {
+        key: np.nan_to_num(x, nan=1.0 if key == "r_hat" else np.inf)
+        for key, x in compute_chain_statistics(subset).items()
+    }
+    bulk, tail = (float(statistics[key].min()) * len(values) / len(subset) for key in ("ess_bulk", "ess_tail"))
+    r_hat, nested_r_hat = float(statistics["r_hat"].max()), None
+    if len(subset) < len(values):
+        r_hat = max(r_hat, float(_compute_classic_r_hat(values).max()))
     if is_nested:
-        array, superchains = thinned.cpu().permute(2, 0, 1).numpy(), np.arange(len(values)) // SUPERCHAIN_SIZE
+        array, superchains = subset.cpu().permute(2, 0, 1).numpy(), np.arange(len(subset)) // SUPERCHAIN_SIZE
         with warnings.catch_warnings(action="ignore"):
             nested_r_hat = float(np.nan_to_num(array_stats.rhat_nested(array, superchains), nan=1.0).max())
     if (worst := max(r_hat, nested_r_hat or 1)) >= MAX_R_HAT:
@@ -100,8 +100,12 @@ def _screen_columns(values: Tensor) -> Tensor:
     """Keep the columns whose half-chains differ most in location or in scale."""
     if values.shape[2] <= _MAX_NUM_SCREENED_VALUES:
         return values
-    ratios = []
-    for transformed in (values, (values - values.mean((0, 1))).abs()):
-        half_means = torch.cat([half.mean(1) for half in transformed.tensor_split(2, 1)])
-        ratios.append((half_means.var(0) / transformed.var((0, 1))).nan_to_num(0))
-    return values[..., torch.maximum(*ratios).topk(_MAX_NUM_SCREENED_VALUES).indices]
+    r_hats = torch.maximum(*map(_compute_classic_r_hat, (values, (values - values.mean((0, 1))).abs())))
+    return values[..., r_hats.topk(_MAX_NUM_SCREENED_VALUES).indices]
+
+
+def _compute_classic_r_hat(values: Tensor) -> Tensor:
+    """Return the split R-hat of each column, without ranks."""
+    length = values.shape[1] // 2
+    variances, means = torch.var_mean(values[:, : 2 * length].unflatten(1, (2, length)), 2)
+    return (1 - 1 / length + means.var((0, 1)) / variances.mean((0, 1))).sqrt().nan_to_num(1.0)

@@ -117,9 +117,11 @@ def _sample_chains(
     generator: torch.Generator,
 ) -> Posterior:
     if num_chains is None:
-        affordable = _NUM_OVERHEAD_VALUES // target.cost if target.device.type == "cpu" else 1024
+        affordable = (
+            _NUM_OVERHEAD_VALUES * (1 + (min_ess > 8000)) // target.cost if target.device.type == "cpu" else 1024
+        )
         # Each chain needs over 100 samples for its R-hat, so only a long run gains from many.
-        limit = min(1024, 32 * math.ceil(min_ess / 4000))
+        limit = min(1024, 32 * math.ceil(min_ess / 8000))
         num_chains = 4 if method == "nuts" or not target.is_vectorized else min(limit, max(16, 16 * (affordable // 16)))
     num_samples = num_samples or max(160, int(1.6 * min_ess / num_chains))
     _check_sample_count(num_chains * num_samples, target)

@@ -56,11 +56,19 @@ class ProgramStructure:
         return value if isinstance(base, torch.distributions.Categorical) else value.to(torch.get_default_dtype())
 
 
+def get_unconstrained_shape(distribution: Any, shape: torch.Size) -> torch.Size:
+    support = distribution.support
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    # An elementwise transform keeps the shape, and asking it would import SymPy.
+    return torch.Size(biject_to(distribution.support).inverse_shape(shape) if support.event_dim else shape)
+
+
 def _find_supported_value(distribution: Any) -> Tensor:
     if distribution.support.is_discrete:
         return torch.zeros(())
     transform = biject_to(distribution.support)
-    return transform(torch.zeros(transform.inverse_shape(distribution.event_shape))).detach()
+    return transform(torch.zeros(get_unconstrained_shape(distribution, distribution.event_shape))).detach()
 
 
 def is_deterministic(site: Any) -> bool:
@@ -96,7 +104,7 @@ def inspect_program(program: BoundProgram) -> ProgramStructure:
             structure.discrete_supports[name], site["value"] = support if support.ndim == 1 else None, support[0]
         else:
             transform = biject_to(distribution.support)
-            shape = torch.Size(transform.inverse_shape(distribution.batch_shape + distribution.event_shape))
+            shape = get_unconstrained_shape(distribution, distribution.batch_shape + distribution.event_shape)
             structure.latents[name] = LatentSite(slice(structure.size, structure.size + shape.numel()), shape)
             structure.size += shape.numel()
             site["value"] = transform(torch.linspace(0.1, 0.2, shape.numel()).view(shape))

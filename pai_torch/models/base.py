@@ -1,11 +1,11 @@
 """The interface that all estimators share, on top of scikit-learn's."""
 
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -142,9 +142,8 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         """Set `classes_`, and return the features and the index of each row's class."""
         features = self._validate_features(X, reset=True)
         labels = self._validate_targets(y, features)
-        for row, label in enumerate(labels.tolist()):
-            if label is None or (isinstance(label, numbers.Real) and not np.isfinite(float(label))):
-                raise InputError(f"y contains NaN, infinity or None at row {row}")
+        if (is_missing := ~np.isfinite(labels) if labels.dtype.kind == "f" else pd.isna(labels)).any():
+            raise InputError(f"y contains NaN, infinity or None at row {is_missing.argmax()}")
         check_classification_targets(labels)
         classes, indices = np.unique(labels, return_inverse=True)
         if not 2 <= len(classes) <= _MAX_NUM_CLASSES:

@@ -48,13 +48,22 @@ def fit_logistic_posterior(
 ) -> LogisticPosterior:
     """`design` ends with the intercept's column. `learn_prior` fits one factor for the other `prior_stds`."""
     posterior = LogisticPosterior(torch.zeros_like(prior_stds), (1 / prior_stds).flatten().diag(), prior_stds)
-    if len(design) > _STRIDE * _MIN_NUM_ROWS_PER_WEIGHT * prior_stds.numel() or is_variational:
+    is_subsampled = not is_variational and len(design) > _STRIDE * _MIN_NUM_ROWS_PER_WEIGHT * prior_stds.numel()
+    if is_subsampled or is_variational:
         rows = slice(None, None, 1 if is_variational else _STRIDE)
         posterior = fit_logistic_posterior(
-            design[rows], labels[rows], prior_stds, learn_prior=False, is_variational=False
+            design[rows], labels[rows], prior_stds, learn_prior=learn_prior and is_subsampled, is_variational=False
         )
     targets = torch.nn.functional.one_hot(labels, max(2, prior_stds.shape[1]))[:, -prior_stds.shape[1] :].to(design)
-    mean, stds, precision = posterior.mean, prior_stds, posterior.factor @ posterior.factor.T
+    mean, stds, precision = posterior.mean, posterior.prior_stds, posterior.factor @ posterior.factor.T
+    if is_subsampled:
+        # The subsample's curvature suffices for a first step.
+        residuals = targets - compute_probabilities(design @ mean)[:, -mean.shape[1] :]
+        gradient = design.T @ residuals - mean / stds**2
+        step = torch.cholesky_solve(gradient.reshape(-1, 1), posterior.factor).view_as(mean) / _STRIDE
+        mean = mean + step * _search_line(design, labels, stds, mean, step)
+    # After a Newton step, the distance is about its square over the root of the row count.
+    tolerance = 0.02 if is_variational else max(0.02, 0.001 * len(design) ** 0.5)
     damping, last_step = 0.5 if is_variational else 1.0, torch.zeros_like(mean)
     for _ in range(_MAX_NUM_ITERATIONS):
         samples = posterior.sample(_NUM_SAMPLE_PAIRS) if is_variational else mean[None]
@@ -71,7 +80,7 @@ def fit_logistic_posterior(
         mean = mean + damping * step
         change = _update_prior(mean, factor, stds, prior_stds) if learn_prior and distance < 1 else 0.0
         stds = torch.cat([stds[:-1] * math.exp(damping * change), stds[-1:]])
-        posterior = LogisticPosterior(mean, factor, stds, distance < 0.02 and abs(change) < 0.01)
+        posterior = LogisticPosterior(mean, factor, stds, max(distance, 2 * abs(change)) < tolerance)
         if posterior.converged:
             break
     return posterior

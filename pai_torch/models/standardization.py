@@ -8,12 +8,14 @@ from torch import Tensor
 
 
 def find_varying_columns(values: Tensor) -> Tensor:
-    return (values != values[0]).any(0)
+    return values.amax(0) > values.amin(0)
 
 
 def compute_center_and_scale(values: Tensor) -> tuple[Tensor, Tensor]:
     """Return each column's mean and standard deviation. A constant column has its magnitude, or 1, as its scale."""
-    std, mean = torch.std_mean(values, 0, correction=0)
+    # torch.std is slower along the first axis.
+    mean = values.mean(0)
+    std = torch.stack([(block - mean).square_().sum(0) for block in values.split(4096)]).sum(0).div(len(values)).sqrt()
     is_varying = find_varying_columns(values) & (std > 0)
     return mean.where(is_varying, values[0]), std.where(is_varying, values[0].abs().where(values[0] != 0, 1.0))
 
