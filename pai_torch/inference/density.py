@@ -21,6 +21,7 @@ from pai_torch.inference.structure import (
     inspect_program,
     is_deterministic,
     is_factor,
+    iterate_supports,
 )
 
 type Sites = dict[str, Tensor]
@@ -146,7 +147,13 @@ class _DensityHandler(SiteHandler):
         elif self._discrete_values is not None:
             site["value"] = self._discrete_values[name] if name in self._discrete_values else site["fn"].sample()
         if self._is_scored and self._discrete_values is not None and site["mask"] is not False:
-            if self.is_validating or isinstance(site["mask"], Tensor) or isinstance(site["scale"], Tensor):
+            is_masked = isinstance(site["mask"], Tensor)
+            if name in self._structure.bounded_observations:
+                # Without validation, `log_prob` can be finite outside the support.
+                for support, value in iterate_supports(site["fn"], site["value"], is_masked=is_masked):
+                    self.terms.append((name, torch.where(support.check(value).all(), 0.0, -torch.inf)))
+            is_fractional = name in self._structure.fractional_observations
+            if self.is_validating or is_masked or is_fractional or isinstance(site["scale"], Tensor):
                 self._add_term(site, site["fn"].log_prob(site["value"]))
             else:
                 self._add_term(site, sum_log_density(site["fn"], site["value"]))
@@ -156,11 +163,14 @@ class _DensityHandler(SiteHandler):
         unconstrained = self._parts[name].view(self._structure.latents[name].shape)
         transform = biject_to(distribution.support)
         event_dim = len(get_unconstrained_shape(distribution, distribution.event_shape))
+        # Subsampling scales the Jacobian, and `poutine.scale` does not.
+        jacobian_scale = 1.0
         for frame in site["cond_indep_stack"]:
             if frame.name in self._rows:
                 if not frame.vectorized:
                     raise InputError(f"the plate {frame.name!r} of site {name!r} subsamples, so it must be vectorized")
                 unconstrained = unconstrained.index_select(frame.dim - event_dim, self._rows[frame.name])
+                jacobian_scale *= frame.full_size / len(self._rows[frame.name])
         if isinstance(site["mask"], Tensor):
             # An entry that a mask leaves out would have an improper density. It keeps its prior instead.
             site["mask"] = None
@@ -168,7 +178,8 @@ class _DensityHandler(SiteHandler):
         # Pyro's enumeration takes a site with a value for a latent one only if it is marked as observed.
         site["is_observed"] = True
         if self._is_scored and site["value"] is not unconstrained:
-            self._add_term(site | {"mask": None}, transform.log_abs_det_jacobian(unconstrained, site["value"]))
+            log_jacobian = transform.log_abs_det_jacobian(unconstrained, site["value"])
+            self._add_term(site | {"mask": None, "scale": jacobian_scale}, log_jacobian)
 
     def _add_term(self, site: Any, log_densities: Tensor) -> None:
         if isinstance(site["mask"], Tensor):

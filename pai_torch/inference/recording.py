@@ -40,6 +40,7 @@ class Recorder(TorchDispatchMode):
         self._constants: dict[str, Any] = {}
         self._statements: list[_Statement] = []
         self._constant_storages: set[int] = set()
+        self._buffer_storages: set[int] = set()
         self.num_values = 0
 
     @classmethod
@@ -52,6 +53,10 @@ class Recorder(TorchDispatchMode):
             raise UnrecordableError(f"{operator} is random")
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         inputs = frozenset(self._variables[id(x)][0] for x in tensors if id(x) in self._variables)
+        if self._buffer_storages and any(
+            id(x) not in self._variables and x.untyped_storage().data_ptr() in self._buffer_storages for x in tensors
+        ):
+            raise UnrecordableError(f"{operator} reads a constant view of a buffer that was written since")
         is_mutation = operator._schema.is_mutable
         if is_mutation and tensors[0].untyped_storage().data_ptr() in self._constant_storages and tensors[0].numel():
             raise UnrecordableError(f"{operator} changes a constant that was already used")
@@ -64,6 +69,7 @@ class Recorder(TorchDispatchMode):
             initial = self._format(tensors[0].clone())
             name = self._declare(tensors[0])
             self._statements.append(_Statement(f"{name} = {initial}.clone()", frozenset([name]), frozenset(), False))
+            self._buffer_storages.add(tensors[0].untyped_storage().data_ptr())
             inputs |= {name}
         arguments = [*map(self._format, args), *(f"{key}={self._format(value)}" for key, value in kwargs.items())]
         result = operator(*args, **kwargs)

@@ -1,12 +1,15 @@
 """The sites of a program, found by running it once with validation."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import biject_to, constraints
 
 from pai_torch.core.errors import InputError
 from pai_torch.inference.program import BoundProgram, SiteHandler, report_program_errors
@@ -34,6 +37,10 @@ class ProgramStructure:
     subsampled_plates: dict[str, tuple[int, int]] = field(default_factory=dict)
     # The names of the plates of each site.
     plates: dict[str, set[str]] = field(default_factory=dict)
+    # The observed sites that are inside their support for some latent values only.
+    bounded_observations: set[str] = field(default_factory=set)
+    # The observed sites of a discrete distribution that have fractional values, such as soft labels.
+    fractional_observations: set[str] = field(default_factory=set)
     size: int = 0
     plate_nesting: int = 0
 
@@ -71,8 +78,30 @@ def _find_supported_value(distribution: Any) -> Tensor:
     return transform(torch.zeros(get_unconstrained_shape(distribution, distribution.event_shape))).detach()
 
 
+def iterate_supports(distribution: Any, value: Tensor, *, is_masked: bool) -> Iterator[tuple[Any, Tensor]]:
+    """Yield each constraint with the value that must satisfy it. A transform's codomain omits that of its base."""
+    yield distribution.support, value
+    while isinstance(distribution, torch.distributions.Independent):
+        distribution = distribution.base_dist
+    if type(distribution) is dist.TransformedDistribution and not is_masked:
+        for transform in reversed(distribution.transforms):
+            value = transform.inv(value)
+        yield from iterate_supports(distribution.base_dist, value, is_masked=False)
+
+
+def _depends_on_latents(support: Any, value: Tensor) -> bool:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    if support is constraints.real or support.is_discrete:
+        return False
+    return any(isinstance(x, Tensor) and x.requires_grad for x in (value, *vars(support).values()))
+
+
 def is_deterministic(site: Any) -> bool:
-    return bool(site["infer"].get("_deterministic"))
+    """`poutine.reparam` leaves an observed, masked Delta at the site that it replaces."""
+    distribution = site["fn"]
+    is_masked = site["is_observed"] and getattr(distribution, "_mask", None) is False
+    return bool(site["infer"].get("_deterministic") or (is_masked and isinstance(distribution.base_dist, dist.Delta)))
 
 
 def is_factor(site: Any) -> bool:
@@ -102,18 +131,21 @@ def inspect_program(program: BoundProgram) -> ProgramStructure:
                 )
             support = distribution.enumerate_support()
             structure.discrete_supports[name], site["value"] = support if support.ndim == 1 else None, support[0]
+        elif isinstance(distribution, dist.Delta):
+            raise InputError(f"the latent site {name!r} is a Delta, which has no density; use pyro.deterministic")
         else:
             transform = biject_to(distribution.support)
             shape = get_unconstrained_shape(distribution, distribution.batch_shape + distribution.event_shape)
             structure.latents[name] = LatentSite(slice(structure.size, structure.size + shape.numel()), shape)
             structure.size += shape.numel()
-            site["value"] = transform(torch.linspace(0.1, 0.2, shape.numel()).view(shape))
+            site["value"] = transform(torch.linspace(0.1, 0.2, shape.numel()).view(shape).requires_grad_())
 
     def record_plate(name: str, size: int, subsample_size: int) -> None:
         structure.subsampled_plates[name] = size, subsample_size
 
     handler = SiteHandler(visit)
-    with report_program_errors(handler):
+    # Whatever depends on a continuous latent site then has `requires_grad`.
+    with report_program_errors(handler), torch.enable_grad():
         program.run(handler, record_plate)
     if not (structure.latents or structure.discrete_supports):
         raise InputError("the program has no latent site: call pyro.sample without obs=")
@@ -133,4 +165,11 @@ def _check_observation(site: Any, structure: ProgramStructure) -> None:
                 f"site {name!r} has observations of shape {tuple(shape)} and a distribution of shape "
                 f"{tuple(expected)}, which do not match or would count each observation several times"
             )
-    structure.observations[name] = structure.convert_observation(site, keep_masked=True)
+    value = structure.convert_observation(site, keep_masked=True)
+    structure.observations[name] = value.detach()
+    # A user's distribution need not define `support`.
+    with suppress(NotImplementedError, AttributeError):
+        if any(_depends_on_latents(*pair) for pair in iterate_supports(site["fn"], value, is_masked=False)):
+            structure.bounded_observations.add(name)
+        if site["fn"].support.is_discrete and (value % 1 > 0).any():
+            structure.fractional_observations.add(name)

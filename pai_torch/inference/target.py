@@ -57,7 +57,8 @@ class Target:
         for scale in (1, 1, 1, 0.3, 0.1, 3, 10, 0.01, 100):
             uniform = torch.rand(points.shape, generator=generator, dtype=torch.float64, device=self.device)
             points = points.where(is_valid[:, None], center + scale * radius * (2 * uniform - 1))
-            if (is_valid := self.evaluate(points)[0].isfinite()).all():
+            values = self.evaluate(points)[0]
+            if (is_valid := values.isfinite()).all():
                 break
         if not is_valid.any():
             name = self.density.explain_failure(center)
@@ -66,7 +67,12 @@ class Target:
         valid = points[is_valid]
         # Without validation, an observation outside its support can have a finite density.
         self.density.explain_failure(valid[0])
-        if not self.is_vectorized and len(self.compute_values(valid[:1].repeat(3, 1)).unique()) > 1:
+        # A recording holds the random numbers of NumPy or Python as constants, so the program itself runs here.
+        # Rounding alone can make it differ from the batch, so further runs decide.
+        value = self.density.compute_log_density(valid[0])
+        is_reproduced = self.is_vectorized and value.isclose(values[is_valid][0], 1e-9)
+        repeated = (self.density.compute_log_density(valid[0]) for _ in range(2))
+        if not (is_reproduced or all(x.isclose(value, 1e-6, equal_nan=True) for x in repeated)):
             raise InputError("the program uses random numbers outside pyro.sample, so it has no fixed density")
         return valid[torch.arange(num_points) % len(valid)]
 
