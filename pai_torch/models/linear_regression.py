@@ -26,6 +26,7 @@ from pai_torch.models.base import RandomState, Regressor
 from pai_torch.models.least_squares import LeastSquaresStatistics
 from pai_torch.models.posterior_fitting import infer_from_rows, select_batch_size
 from pai_torch.models.programs.linear import LinearRegressionProgram
+from pai_torch.models.standardization import MIN_RELATIVE_STD
 from pai_torch.models.weight_posterior import solve_whitened_regression
 
 _NUM_CHUNK_VALUES = 2**18
@@ -119,6 +120,11 @@ class BayesianLinearRegression(Regressor):
             self._prior_mean, root, self._is_flat, self.noise_std_, self.fit_intercept, *center
         )
 
+    def compute_contrast_stds(self, contrasts: TensorLike) -> NDArray[np.float64]:
+        """Return the posterior standard deviation of `contrasts` @ w, for `contrasts` of shape (row, feature)."""
+        check_is_fitted(self)
+        return self._apply_posterior_root(convert_to_float64(contrasts, "contrasts")).norm(dim=1).numpy()
+
     def build_exact_model(self) -> Self:
         """Return the closed-form fit to the same rows, to compare an approximate one with."""
         check_is_fitted(self)
@@ -159,7 +165,9 @@ class BayesianLinearRegression(Regressor):
         factor = statistics.factor if self.fit_intercept else statistics.compute_uncentered_factor()
         design, targets = factor[:, :-1], factor[:, -1]
         scales = design.norm(dim=0) / math.sqrt(num_rows)
-        self._prior_mean, self._prior_root, prior_variance = self._build_prior(scales.where(scales > 0, 1.0))
+        is_varying = scales > MIN_RELATIVE_STD * statistics.means[:-1].abs()
+        design = design * is_varying
+        self._prior_mean, self._prior_root, prior_variance = self._build_prior(scales.where(is_varying, 1.0))
         self._posterior = posterior = solve_whitened_regression(
             self._apply_prior_root(design),
             targets - design @ self._prior_mean,

@@ -6,6 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+# A column whose standard deviation is below this fraction of its mean varies only by rounding error.
+MIN_RELATIVE_STD = 1e-15
+
 
 def find_varying_columns(values: Tensor) -> Tensor:
     return values.amax(0) > values.amin(0)
@@ -16,7 +19,7 @@ def compute_center_and_scale(values: Tensor) -> tuple[Tensor, Tensor]:
     # torch.std is slower along the first axis.
     mean = values.mean(0)
     std = torch.stack([(block - mean).square_().sum(0) for block in values.split(4096)]).sum(0).div(len(values)).sqrt()
-    is_varying = find_varying_columns(values) & (std > 0)
+    is_varying = find_varying_columns(values) & (std > MIN_RELATIVE_STD * mean.abs())
     return mean.where(is_varying, values[0]), std.where(is_varying, values[0].abs().where(values[0] != 0, 1.0))
 
 

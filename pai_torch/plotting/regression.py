@@ -57,6 +57,7 @@ def plot_weights(axes: Axes, means: ArrayLike, stds: ArrayLike, names: Sequence[
     shown = np.argsort(np.abs(centers))[-_MAX_NUM_WEIGHTS:]
     axes.axvline(0, color="0.6", linewidth=0.8)
     axes.errorbar(centers[shown], np.arange(len(shown)), xerr=half_widths[shown], fmt="o", markersize=4, capsize=2)
+    axes.ticklabel_format(axis="x", scilimits=(-3, 4))
     axes.set_yticks(range(len(shown)), [names[index][:40] for index in shown], parse_math=False)
     axes.set(title=f"Posterior weights, with {probability:.0%} intervals", ylim=(-0.7, len(shown) - 0.3))
 
@@ -70,7 +71,9 @@ def plot_predictions(
     x = rows + 1 if y is None else distribution.convert_targets(y)[rows]
     axes.vlines(x, lower, upper, color="C0", alpha=0.3, linewidth=1, label=f"{probability:.0%} interval")
     axes.plot(x, distribution.mean[rows], ".", color="C0", markersize=4, label="Mean")
-    if y is not None:
+    if y is None:
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+    else:
         axes.plot([x.min(), x.max()], [x.min(), x.max()], color="0.4", linewidth=0.8)
     axes.set(xlabel="Row" if y is None else "Observed", ylabel="Predicted")
     axes.legend(loc="upper left")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from pai_torch.core.class_predictive import ClassPredictive
@@ -49,9 +50,7 @@ def build_fit_figure(model: TableModel, frame: pd.DataFrame, parser: ColumnParse
     elif has_boundary:
         _plot_main_plane(panels[2], model, estimator, features, targets)
     if isinstance(estimator, BayesianLinearRegression):
-        scales = features.std(0)
-        plot_weights(panels[2], estimator.coef_ * scales, estimator.coef_std_ * scales, model.feature_names_)
-        panels[2].set_xlabel("Effect of one standard deviation")
+        _plot_effects(panels[2], model, estimator, features)
     return figure
 
 
@@ -88,6 +87,29 @@ def _create_figure(num_panels: int) -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, num_panels, squeeze=False)[0])
 
 
+def _plot_effects(axes: Axes, model: TableModel, estimator: BayesianLinearRegression, features: np.ndarray) -> None:
+    """A text column's indicators sum to the intercept's, so the data determine only contrasts between levels."""
+    scales, start = features.std(0), 0
+    means, stds = estimator.coef_ * scales, estimator.coef_std_ * scales
+    for column in model.columns_:
+        size = len(column.feature_names)
+        indices, start = slice(start, start + size), start + size
+        if column.kind == "text":
+            contrasts = np.zeros((size, features.shape[1]))
+            contrasts[:, indices] = np.eye(size) - features[:, indices].mean(0)
+            means[indices], stds[indices] = contrasts @ estimator.coef_, estimator.compute_contrast_stds(contrasts)
+    plot_weights(axes, means, stds, model.feature_names_)
+    has_levels = any(column.kind == "text" for column in model.columns_)
+    axes.set_xlabel("Effect of one standard deviation" + ",\nor of a level relative to the mean" * has_levels)
+
+
+def _label_feature_axis(axis: Axis, model: TableModel, name: str) -> None:
+    if any(column.name == name and column.kind == "date" for column in model.columns_):
+        axis.axis_date()
+        axis.set_tick_params(rotation=30)
+    axis.set_label_text(name, parse_math=False)
+
+
 def _plot_main_feature(
     axes: Axes, model: TableModel, estimator: Regressor, features: np.ndarray, y: np.ndarray
 ) -> None:
@@ -108,10 +130,7 @@ def _plot_main_feature(
         axes.plot(values, y, ".", color="0.2", markersize=3)
     else:
         axes.set_title("With the other features of a central row")
-    if any(column.name == name and column.kind == "date" for column in model.columns_):
-        axes.xaxis_date()
-        axes.tick_params("x", rotation=30)
-    axes.set_xlabel(name, parse_math=False)
+    _label_feature_axis(axes.xaxis, model, name)
     axes.legend(fontsize="small")
 
 
@@ -126,6 +145,6 @@ def _plot_main_plane(axes: Axes, model: TableModel, estimator: Classifier, featu
         return estimator.predict_distribution(grid)
 
     plot_decision_boundary(axes, predict, features[:, columns], y)
-    axes.set_xlabel(model.feature_names_[columns[0]], parse_math=False)
-    axes.set_ylabel(model.feature_names_[columns[1]], parse_math=False)
+    _label_feature_axis(axes.xaxis, model, model.feature_names_[columns[0]])
+    _label_feature_axis(axes.yaxis, model, model.feature_names_[columns[1]])
     axes.set_title("With the other features at their means" * (features.shape[1] > 2))

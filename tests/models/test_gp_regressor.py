@@ -281,3 +281,35 @@ def test_iteration_limit_is_reported(monkeypatch):
 def test_invalid_parameter_is_named(parameters, message):
     with pytest.raises(InputError, match=message):
         GPRegressor(**parameters).fit(*generate_sine(5))
+
+
+@pytest.mark.parametrize("function", [np.sin, np.sqrt, lambda x: np.maximum(x - 5, 0)], ids=["sin", "sqrt", "relu"])
+def test_noise_free_fit_is_uncertain_outside_the_training_range(function):
+    X = np.random.default_rng(0).uniform(0, 10, (150, 1))
+    model = GPRegressor(random_state=0).fit(X, function(X[:, 0]))
+    mean, std = model.predict([[12.0]], return_std=True)
+    assert abs(mean - function(12.0)) < 5 * std
+    assert float(model.sample_function_values([[12.0]], 2000, seed=0).std()) == pytest.approx(std[0], rel=0.1)
+
+
+def test_noise_free_duplicates_must_agree():
+    model = GPRegressor(noise_std=0)
+    with pytest.raises(InputError, match="rows 0 and 2 have equal X and different y"):
+        model.fit([[0], [1], [0]], [1, 2, 3])
+    assert model.fit([[0], [1], [0]], [1, 2, 1]).predict([[0]]) == pytest.approx([1], abs=1e-3)
+    assert model.fit([[0], [1], [0]], [1, 2, 3], noise_std=[0, 0, 1]).predict([[0]]) == pytest.approx([1], abs=1e-3)
+
+
+def test_mean_function_with_the_wrong_feature_count_is_refused():
+    with pytest.raises(InputError, match=r"mean_function failed on X of shape \(3, 1\)"):
+        GPRegressor(mean_function=gpytorch.means.LinearMean(2)).fit([[0], [1], [2]], [1, 2, 3])
+
+
+@pytest.mark.parametrize("model", [GPRegressor(), BayesianLinearRegression()], ids=repr)
+def test_column_that_varies_by_rounding_error_is_constant(model):
+    random = np.random.default_rng(0)
+    x = random.uniform(size=40)
+    y = 3 * x + random.normal(0, 0.1, 40)
+    expected = model.fit(np.column_stack([x, np.full(40, 0.3)]), y).predict([[0.5, 0.31]], return_std=True)
+    actual = model.fit(np.column_stack([x, [0.3, 0.1 + 0.2] * 20]), y).predict([[0.5, 0.31]], return_std=True)
+    np.testing.assert_allclose(actual, expected, rtol=0.1)

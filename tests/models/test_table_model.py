@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from pai_torch import load_model, save_model
 from pai_torch.core.errors import InputError
+from pai_torch.io.tables import ColumnParser
 from pai_torch.models import BayesianLinearRegression, GPClassifier, GPRegressor, TableModel
 from pai_torch.models.tables.model import PredictionReport
+from pai_torch.plotting.tables import build_fit_figure
 
 
 def fit_flat(columns, **options):
@@ -106,3 +109,38 @@ def test_labels_keep_one_spelling_and_an_unseen_level_mixes_the_classes():
 def test_unusable_table_is_refused(columns, message):
     with pytest.raises(InputError, match=message):
         fit_flat(columns)
+
+
+@pytest.mark.parametrize("labels", [[2, 10, 2], [False, True, False], [2, 10, np.nan], [False, True, None]], ids=str)
+def test_integer_and_boolean_labels_keep_their_values(labels, tmp_path):
+    frame = pd.DataFrame({"x": [0, 1, 0] * 8, "y": labels * 8})
+    save_model(TableModel(GPClassifier(), "y").fit(frame), tmp_path / "model.safetensors")
+    model = load_model(tmp_path / "model.safetensors")
+    assert model.predict(frame[:2]).tolist() == labels[:2]
+    assert model.predict_distribution(frame[:2]).log_prob(frame.y[:2]).exp().min() > 0.8
+
+
+def test_string_is_one_column_name():
+    columns = {"age": [1, 2, 4], "zip": [10, 20, 10], "y": [1, 2, 1]}
+    assert fit_flat(columns, ignored_columns="age", text_columns="zip").feature_names_ == ["zip = 10", "zip = 20"]
+
+
+def test_wrapped_estimator_is_saved(tmp_path):
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0]})
+    model = TableModel.from_estimator(BayesianLinearRegression().fit(frame, [2, 4, 6]))
+    save_model(model, tmp_path / "model.safetensors")
+    assert load_model(tmp_path / "model.safetensors").predict(frame) == pytest.approx([2, 4, 6])
+
+
+def test_figure_shows_the_effect_of_a_level_relative_to_the_mean():
+    frame = pd.DataFrame({"group": list("aabb") * 25, "y": [1, 3, 11, 13] * 25})
+    model = TableModel(BayesianLinearRegression(), "y").fit(frame)
+    (bars,) = build_fit_figure(model, frame, ColumnParser()).axes[2].collections
+    intervals = sorted(segment[:, 0].tolist() for segment in bars.get_segments())
+    np.testing.assert_allclose(intervals, [[-5.166, -4.834], [4.834, 5.166]], atol=0.01)
+
+
+def test_figure_labels_a_date_axis_of_the_decision_boundary_with_dates():
+    frame = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=20), "x": [0, 1] * 10, "y": sorted("ab" * 10)})
+    figure = build_fit_figure(TableModel(GPClassifier(), "y").fit(frame), frame, ColumnParser())
+    assert "2024" in figure.axes[2].get_xticklabels()[-1].get_text()

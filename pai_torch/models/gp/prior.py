@@ -34,7 +34,10 @@ class GPPrior(gpytorch.Module):  # type: ignore[misc]
         return prior
 
     def compute_mean(self, points: Tensor) -> Tensor:
-        values: Tensor = self.mean(points)
+        try:
+            values: Tensor = self.mean(points)
+        except (RuntimeError, IndexError) as error:
+            raise InputError(f"mean_function failed on X of shape {tuple(points.shape)}: {error}") from error
         if values.shape not in ((len(points),), (len(points), 1)):
             raise InputError(f"mean_function must return {len(points)} values, got shape {tuple(values.shape)}")
         return values.flatten()

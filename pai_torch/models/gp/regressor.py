@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.models import GP
@@ -36,7 +37,7 @@ from pai_torch.models.standardization import Standardization, compute_center_and
 
 _MAX_NUM_AUTO_EXACT_ROWS, _MAX_NUM_EXACT_ROWS = 10_000, 30_000
 # As fractions of the variance of y.
-_INITIAL_NOISE_FRACTION, _MIN_NOISE_FRACTION = 0.1, 1e-8
+_INITIAL_NOISE_FRACTION, _NEGLIGIBLE_NOISE_FRACTION, _MIN_NOISE_FRACTION = 0.1, 1e-3, 1e-8
 
 
 class GPRegressor(Regressor):
@@ -106,6 +107,8 @@ class GPRegressor(Regressor):
         features, targets = self._validate_training_data(X, y)
         method, device, generator = self._select_method(len(features)), self._get_device(), self._create_generator()
         known_stds = _convert_noise_std(self.noise_std if noise_std is None else noise_std, len(features))
+        if known_stds is not None:
+            _check_noise_free_duplicates(features, targets, known_stds)
         choices = {name: parse_choice(getattr(self, name), name) for name in ("heteroscedastic", "nonstationary")}
         if choices["heteroscedastic"] and known_stds is not None:
             raise InputError("heteroscedastic=True learns the noise, so noise_std must be None")
@@ -165,7 +168,8 @@ class GPRegressor(Regressor):
         else:
             with torch.no_grad():
                 noise_variances = scale * torch.cat([prior.compute_noise_variance(x) for x in points.split(2**16)])
-        moments = self.standardization_.restore_targets(means), scale * variances, noise_variances
+        variances = self.standardization_.target_scale**2 * self._epistemic_inflation * variances
+        moments = self.standardization_.restore_targets(means), variances, noise_variances
         if math.isinf(self.degrees_of_freedom_):
             return GaussianMixturePredictive(*moments)
         return StudentPredictive(*moments, self.degrees_of_freedom_)
@@ -237,6 +241,13 @@ class GPRegressor(Regressor):
             model._posterior, _ = condition_exactly(model._prior, model._observations)
         return model
 
+    @property
+    def _epistemic_inflation(self) -> float:
+        """On noise-free data, leave-one-out errors give inflations such as 1e-5, which do not extrapolate."""
+        target_variance = self.standardization_.target_scale**2 * self._prior.min_noise_variance / _MIN_NOISE_FRACTION
+        is_noise_free = self.noise_std_**2 < _NEGLIGIBLE_NOISE_FRACTION * target_variance
+        return max(self.variance_inflation_, 1.0) if is_noise_free else self.variance_inflation_
+
     def _select_method(self, num_rows: int) -> str:
         check_count(self.num_inducing_points, "num_inducing_points")
         if self.method not in ("auto", "exact", "sparse"):
@@ -270,8 +281,19 @@ class GPRegressor(Regressor):
 
     def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
         prior, posterior, points = self._move_to_device(features)
-        samples = sample_functions(prior, posterior, points, num_samples, generator, self.variance_inflation_)
+        samples = sample_functions(prior, posterior, points, num_samples, generator, self._epistemic_inflation)
         return self.standardization_.restore_targets(samples)
+
+
+def _check_noise_free_duplicates(features: Tensor, targets: Tensor, noise_stds: Tensor) -> None:
+    """Raise InputError if no function passes through the rows without noise."""
+    rows = (noise_stds == 0).nonzero().flatten().numpy()
+    _, first_indices, groups = np.unique(features.numpy()[rows], axis=0, return_index=True, return_inverse=True)
+    first_rows = rows[first_indices[groups]]
+    is_conflicting = (targets[rows] - targets[first_rows]).abs() > 1e-6 * compute_center_and_scale(targets)[1]
+    if is_conflicting.any():
+        index = int(is_conflicting.nonzero()[0])
+        raise InputError(f"rows {first_rows[index]} and {rows[index]} have equal X and different y, but noise_std is 0")
 
 
 def _convert_noise_std(noise_std: TensorLike | None, num_rows: int) -> Tensor | None:

@@ -36,7 +36,7 @@ def cross_validate_table(
     if len(frame) < num_folds:
         raise InputError(f"{num_folds} folds need as many rows with a target, but there are {len(frame)}")
     if is_classifier(model.estimator):
-        counts, splitter = pd.Series(targets).value_counts(), StratifiedKFold
+        counts, splitter = pd.Series(targets).astype(str).value_counts(), StratifiedKFold
         if counts.iloc[-1] < num_folds:
             raise InputError(
                 f"{num_folds} folds need as many rows of the class {counts.index[-1]!r}, which has {counts.iloc[-1]}"

@@ -58,7 +58,9 @@ class TableModel:
         text_columns: Iterable[str] = (),
     ) -> None:
         self.estimator, self.target = estimator, target
-        self.ignored_columns, self.text_columns = list(ignored_columns), list(text_columns)
+        self.ignored_columns, self.text_columns = (
+            [names] if isinstance(names, str) else list(names) for names in (ignored_columns, text_columns)
+        )
 
     @classmethod
     def from_estimator(cls, estimator: Regressor | Classifier) -> Self:
@@ -67,6 +69,7 @@ class TableModel:
             raise InputError("the model was fitted on an array, so it has no column names; fit it on a data frame")
         model = cls(estimator, "prediction")
         model.columns_ = [ColumnEncoding(x, "number", [], None, np.empty(0)) for x in estimator.feature_names_in_]
+        model.report_ = {}
         return model
 
     @property
@@ -88,7 +91,7 @@ class TableModel:
                 for index, column in enumerate(columns)
             ]
         counts = {x.name: int(_find_missing(x, values).sum()) for x, values in zip(columns, codes.T, strict=True)}
-        self.report_ = {
+        self.report_: dict[str, Any] = {
             "num_rows": len(targets),
             "num_skipped_rows": len(frame) - len(targets),
             "num_imputed_cells": sum(counts.values()),
@@ -98,7 +101,10 @@ class TableModel:
         return self
 
     def parse_targets(self, frame: pd.DataFrame, parser: ColumnParser) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Return the targets that are present, and their rows. Labels that differ in case get one spelling."""
+        """Return the targets that are present, and their rows.
+
+        Labels that differ in case get one spelling. Labels of a Boolean or an integer-valued column keep their values.
+        """
         cells = _select_column(frame, self.target)
         if is_classifier(self.estimator):
             keys = parser.parse_levels(cells)
@@ -111,6 +117,13 @@ class TableModel:
             has_target = ~np.isnan(targets)
         if not has_target.any():
             raise InputError(f"no row has a value in the target column {self.target!r}")
+        if is_classifier(self.estimator):
+            values = cells[has_target].astype(object).infer_objects().to_numpy()
+            if values.dtype.kind in "biu":
+                return values, has_target
+            # pandas stores integers as floats if one is missing.
+            if values.dtype.kind == "f" and ((values % 1 == 0) & (np.abs(values) < 2**53)).all():
+                return values.astype(np.int64), has_target
         return targets[has_target], has_target
 
     def encode(self, frame: pd.DataFrame, parser: ColumnParser | None = None) -> Array:
