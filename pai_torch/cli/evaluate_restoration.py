@@ -4,6 +4,7 @@ __lazy_modules__ = [
     "pai_torch.diffusion.evaluation",
     "pai_torch.diffusion.evaluation.run",
     "pai_torch.plotting.evaluation",
+    "pai_torch.plotting.files",
 ]
 
 import json
@@ -15,8 +16,8 @@ import click
 from pai_torch.cli.directory_runs import add_directory_run_options, report_skipped_files
 from pai_torch.diffusion.evaluation import EvaluationSettings, evaluate_restoration
 from pai_torch.diffusion.evaluation.run import FIGURE_NAME, RESULTS_DIRECTORY_NAME
-from pai_torch.io.atomic import write_atomically
 from pai_torch.plotting.evaluation import build_evaluation_figure
+from pai_torch.plotting.files import write_figure
 
 
 @click.command("evaluate-restoration", context_settings={"show_default": True})
@@ -40,10 +41,10 @@ def run_evaluation(
     settings = EvaluationSettings(**options)
     output_directory = output_directory or Path("outputs", f"{image_directory.resolve().name}-{settings.task}")
 
-    def write_figure(scores: dict[str, dict[str, float]]) -> None:
+    def draw_scores(scores: dict[str, dict[str, float]]) -> None:
         results_directory = output_directory / RESULTS_DIRECTORY_NAME
-        with write_atomically(output_directory / FIGURE_NAME) as path:
-            build_evaluation_figure(scores, results_directory, settings.interval_probability).savefig(path, dpi=100)
+        figure = build_evaluation_figure(scores, results_directory, settings.interval_probability)
+        write_figure(figure, output_directory / FIGURE_NAME)
 
     summary = evaluate_restoration(
         image_directory,
@@ -52,7 +53,7 @@ def run_evaluation(
         device=device,
         force=force,
         on_skipped_files=report_skipped_files,
-        on_scores=write_figure,
+        on_scores=draw_scores,
     )
     if summary is not None:
         click.echo(json.dumps(summary, indent=2) if print_json else _format_summary(summary))

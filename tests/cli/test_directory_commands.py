@@ -17,7 +17,6 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from pai_torch.cli.evaluate_restoration import run_evaluation
-from pai_torch.cli.main import main
 from pai_torch.cli.train_prior import run_prior_training
 from pai_torch.core.errors import NonFiniteError
 from pai_torch.diffusion import load_prior, restoration
@@ -48,9 +47,8 @@ main()
 
 
 @pytest.fixture
-def run_command(monkeypatch, capsys, tmp_path, small_checkpoint):
+def run_command(monkeypatch, run_main, small_checkpoint):
     """Return a function that runs a command line on one thread, beside `prior` and `images`, which has 5 images."""
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     shutil.copytree(small_checkpoint, "prior")
     Path("images/nested").mkdir(parents=True)
@@ -68,16 +66,9 @@ def run_command(monkeypatch, capsys, tmp_path, small_checkpoint):
     Path("images/.DS_Store").write_bytes(b"\0\0\0\1Bud1")
     Path("images/corrupt.png").write_bytes(Path("images/e.png").read_bytes()[:200])
 
-    def run(command_line):
-        monkeypatch.setattr(sys, "argv", ["pai-torch", *command_line.split()])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code or 0, *capsys.readouterr()
-
     num_threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    yield run
+    yield run_main
     torch.set_num_threads(num_threads)
 
 
