@@ -1,0 +1,39 @@
+"""The choice of a Kalman solver for the shape of a system."""
+
+import torch
+
+from pai_torch.filtering.arguments import can_inspect_values
+from pai_torch.filtering.solvers.blocked import solve_in_blocks
+from pai_torch.filtering.solvers.stepwise import solve_stepwise
+from pai_torch.filtering.system import Solution, System
+
+_MAX_NUM_STEPWISE_STEPS, _MAX_NUM_STEPWISE_SERIES = 1000, 16
+# From this size of state plus observation, one step's LAPACK calls outweigh the Python around them.
+_MIN_STEPWISE_SIZE = 28
+_MIN_BLOCK_LENGTH, _MIN_NUM_BLOCKS = 4, 4
+
+
+def solve_system(system: System, num_passes: int) -> Solution:
+    """`num_passes` is 0 for the innovations alone, which are differentiable, 1 to filter, and 2 to smooth too."""
+    num_series, num_steps, observation_size, _ = system.observations.shape
+    state_size, is_cpu = system.transition_matrix.shape[-1], system.observations.is_cpu
+    is_short = num_series * num_steps <= _MAX_NUM_STEPWISE_STEPS and num_series <= _MAX_NUM_STEPWISE_SERIES
+    is_stepwise = is_cpu and (is_short or state_size + observation_size >= _MIN_STEPWISE_SIZE)
+    if is_stepwise and can_inspect_values() and not requires_gradient(system):
+        solution = solve_stepwise(system, num_passes)
+        if solution is not None:
+            return solution
+    # On a CPU, one step of all blocks should fit in the cache.
+    num_lanes = min(4096, 2**17 // state_size**2) if is_cpu else 2**23 // state_size**2
+    num_blocks = min(num_steps // _MIN_BLOCK_LENGTH, num_lanes // num_series)
+    if num_blocks >= _MIN_NUM_BLOCKS:
+        solution = solve_in_blocks(system, -(-num_steps // num_blocks), num_passes)
+        if solution is not None:
+            return solution
+    solution = solve_in_blocks(system, num_steps, num_passes)
+    assert solution is not None
+    return solution
+
+
+def requires_gradient(system: System) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in system)
