@@ -13,12 +13,19 @@ MODEL_TYPES: dict[str, dict[str, str]] = {
     "logistic": {"classification": "BayesianLogisticRegression"},
     "pyro": {"regression": "PyroRegressor"},
     "gp": {"regression": "GPRegressor", "classification": "GPClassifier"},
+    "bnn": {"regression": "BayesianNeuralNetworkRegressor", "classification": "BayesianNeuralNetworkClassifier"},
+    "dropout": {"regression": "MCDropoutRegressor", "classification": "MCDropoutClassifier"},
+    "ensemble": {"regression": "DeepEnsembleRegressor", "classification": "DeepEnsembleClassifier"},
 }
+
+NETWORK_TYPES = ("bnn", "dropout", "ensemble")
 
 METHOD_NAMES = ("hmc", "nuts", "laplace", "svi", "sgld", "sghmc")
 
+_PROGRAM_OPTION = click.option(
+    "--program", metavar="FILE.py:NAME", help="For --model-type pyro.  [default: robust regression]"
+)
 _FILE_OPTIONS = (
-    click.option("--program", metavar="FILE.py:NAME", help="For --model-type pyro.  [default: robust regression]"),
     click.option("--sheet", help="The name or number of the Excel sheet."),
     click.option("--encoding", default="utf-8-sig", help="The encoding of a text file.  [default: UTF-8]"),
     click.option("--header-row", type=click.IntRange(min=1), help="The number of the row with the column names."),
@@ -29,7 +36,7 @@ _FILE_OPTIONS = (
     click.option("--force", is_flag=True, help="Replace earlier output."),
 )
 _TRAINING_OPTIONS = (
-    click.option("--target", required=True, help="The column to predict."),
+    click.option("--target", help="The column to predict.  [required for a table]"),
     click.option(
         "--task",
         type=click.Choice(["regression", "classification"], False),
@@ -42,8 +49,12 @@ _TRAINING_OPTIONS = (
 )
 
 
-def add_file_options(function: Command) -> Command:
+def add_input_output_options(function: Command) -> Command:
     return reduce(lambda command, option: option(command), reversed(_FILE_OPTIONS), function)
+
+
+def add_file_options(function: Command) -> Command:
+    return _PROGRAM_OPTION(add_input_output_options(function))
 
 
 def add_training_options(function: Command) -> Command:
