@@ -36,18 +36,18 @@ class DelimitedReader:
             remaining_lines = islice(file, num_skipped_lines, None)
             lines = list(islice(remaining_lines, MAX_HEAD_ROWS))
             self.separator = directive[1] if directive else _detect_separator(lines)
-            self._delimiter = self.separator or _UNIT_SEPARATOR
+            self.delimiter = self.separator or _UNIT_SEPARATOR
             # A quote after a separator and a space opens a quoted cell only if the padding is skipped.
-            padded_quote = re.compile(rf'^[^"]*{re.escape(self._delimiter)} +"')
+            padded_quote = re.compile(rf'^[^"]*{re.escape(self.delimiter)} +"')
             self._skip_spaces = any(map(padded_quote.match, lines))
-            records = self._split_records(chain(lines, remaining_lines), num_skipped_lines + 1, strict=False)
+            records = self.split_records(chain(lines, remaining_lines), num_skipped_lines + 1, strict=False)
             head = read_head(records, options.header_row)
-        self._header = find_header(head, options.header_row, expected_columns)
-        self.columns, self.notes = list(self._header.names.values()), self._header.notes
+        self.header = find_header(head, options.header_row, expected_columns)
+        self.columns, self.notes = list(self.header.names.values()), self.header.notes
 
     def read_blocks(self) -> Iterator[pd.DataFrame]:
         """Yield the data rows, indexed by line number."""
-        if (line_number := self._header.first_data_row) is None:
+        if (line_number := self.header.first_data_row) is None:
             return
         with self._path.open(encoding=self._encoding, newline="") as file:
             for _ in islice(file, line_number - 1):
@@ -59,9 +59,9 @@ class DelimitedReader:
                 yield block
                 line_number += len(lines)
 
-    def _split_records(self, lines: Iterable[str], first_line: int, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    def split_records(self, lines: Iterable[str], first_line: int, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
         """Yield the first line number and the cells of each record. A comment has no cells."""
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._skip_spaces, strict=strict)
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self._skip_spaces, strict=strict)
         line_number = first_line
         try:
             for cells in reader:
@@ -72,20 +72,20 @@ class DelimitedReader:
 
     def _parse_regular_lines(self, lines: list[str], first_line: int) -> pd.DataFrame | None:
         """Parse at C speed if every line is one well-quoted record with the header's length. Return None otherwise."""
-        names, text = self._header.names, "".join(lines)
+        names, text = self.header.names, "".join(lines)
         if self._skip_spaces or "```" in text or (self.separator is None and "#" in text):
             return None
         if '"' in text:
-            delimiter = f"\\x{{{ord(self._delimiter):x}}}"
+            delimiter = f"\\x{{{ord(self.delimiter):x}}}"
             cell = f'("([^"]|"")*"|[^"{delimiter}][^{delimiter}]*|)'
             if pc.match_substring_regex(pa.array(lines), f"^{cell}({delimiter}{cell})*[\r\n]*$").false_count:
                 return None
-        fields, data = [str(position) for position in range(self._header.num_cells)], text.encode()
+        fields, data = [str(position) for position in range(self.header.num_cells)], text.encode()
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),
                 pyarrow.csv.ReadOptions(column_names=fields, block_size=len(data) + 1, use_threads=False),
-                pyarrow.csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False),
+                pyarrow.csv.ParseOptions(delimiter=self.delimiter, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(fields, pa.large_string())),
             )
         except ValueError:
@@ -108,15 +108,15 @@ class DelimitedReader:
                 yield line
 
         rows = {}
-        for number, cells in self._split_records(iterate_lines(), first_line, strict=True):
+        for number, cells in self.split_records(iterate_lines(), first_line, strict=True):
             if "".join(cells).strip():
-                if len(cells) <= self._header.last_position or "".join(cells[self._header.num_cells :]).strip():
+                if len(cells) <= self.header.last_position or "".join(cells[self.header.num_cells :]).strip():
                     raise InputError(
-                        f"line {number} has {len(cells)} cells, but the header has {self._header.num_cells}; give "
-                        f"every row one cell per column, quote cells that contain {self._delimiter!r}, "
+                        f"line {number} has {len(cells)} cells, but the header has {self.header.num_cells}; give "
+                        f"every row one cell per column, quote cells that contain {self.delimiter!r}, "
                         "and remove notes, or check --header-row"
                     )
-                rows[number] = self._header.select_cells(number, cells)
+                rows[number] = self.header.select_cells(number, cells)
             if not pending_lines:
                 break
         return pd.DataFrame(list(rows.values()), index=list(rows), columns=self.columns, dtype="str")

@@ -27,6 +27,7 @@ class Table:
 
     Attributes:
         path: The file.
+        reader: The reader of its format, which knows where the cells are in the file.
         columns: The column names, stripped.
         separator: The separator of a text file with several columns, or None.
         notes: Sentences for the user about the sheet and the skipped rows. A totals row is added when it is reached.
@@ -37,7 +38,7 @@ class Table:
         self.columns = reader.columns
         self.separator = reader.separator
         self.notes = reader.notes
-        self._reader = reader
+        self.reader = reader
 
     def iterate_chunks(self, num_rows: int = 50_000) -> Iterator[pd.DataFrame]:
         """Yield frames of at most `num_rows` rows, indexed by row number. With no data rows, yield one empty frame."""
@@ -60,7 +61,7 @@ class Table:
         max_rows = MAX_CELLS_IN_MEMORY // len(self.columns)
         with _report_errors(self.path):
             is_too_large = self.path.stat().st_size > MAX_FILE_SIZE_IN_MEMORY
-        if not (is_too_large or (isinstance(self._reader, ParquetReader) and self._reader.num_rows > max_rows)):
+        if not (is_too_large or (isinstance(self.reader, ParquetReader) and self.reader.num_rows > max_rows)):
             frame = next(self.iterate_chunks(max_rows + 1))
             if len(frame) <= max_rows:
                 return frame
@@ -69,12 +70,18 @@ class Table:
             f"{MAX_FILE_SIZE_IN_MEMORY / 1e9:g} GB; use a subset of its rows or columns."
         )
 
+    def read_with_totals(self) -> pd.DataFrame:
+        """Return the nonblank rows of a small table, including those that look like totals."""
+        with _report_errors(self.path):
+            blocks = list(map(_drop_blank_rows, self.reader.read_blocks()))
+        return pd.concat(blocks) if blocks else pd.DataFrame(columns=self.columns, dtype="str")
+
     def _read_blocks(self) -> Iterator[pd.DataFrame]:
         """Yield nonempty blocks without blank and totals rows. One block is held back until the end is known."""
         previous = None
         with _report_errors(self.path):
-            for block in self._reader.read_blocks():
-                if not isinstance(self._reader, ParquetReader):
+            for block in self.reader.read_blocks():
+                if not isinstance(self.reader, ParquetReader):
                     block = _drop_blank_rows(block)
                 if block.empty:
                     continue

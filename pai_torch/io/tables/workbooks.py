@@ -29,26 +29,26 @@ class WorkbookReader:
                 sheet.title: read_head(_iterate_rows(sheet, 1), options.header_row)
                 for sheet in _list_sheets(workbook, options.sheet)
             }
-        self._sheet_name = _select_sheet(heads, expected_columns)
-        head = heads[self._sheet_name]
+        self.sheet_name = _select_sheet(heads, expected_columns)
+        head = heads[self.sheet_name]
         # Rows omit their trailing empty cells.
         num_cells = max((len(row.cells) for row in head), default=0)
         head = [Row(row.number, row.cells + [""] * (num_cells - len(row.cells))) for row in head]
-        self._header = find_header(head, options.header_row, expected_columns)
-        self.columns, self.notes = list(self._header.names.values()), self._header.notes
+        self.header = find_header(head, options.header_row, expected_columns)
+        self.columns, self.notes = list(self.header.names.values()), self.header.notes
         if len(heads) > 1:
-            self.notes.insert(0, f"The table is read from sheet {self._sheet_name!r}.")
+            self.notes.insert(0, f"The table is read from sheet {self.sheet_name!r}.")
 
     def read_blocks(self) -> Iterator[pd.DataFrame]:
         """Yield the data rows, indexed by row number."""
-        if self._header.first_data_row is None:
+        if self.header.first_data_row is None:
             return
         with _open_workbook(self._path) as workbook:
-            records = _iterate_rows(workbook[self._sheet_name], self._header.first_data_row)
+            records = _iterate_rows(workbook[self.sheet_name], self.header.first_data_row)
             while True:
                 with warnings.catch_warnings(action="ignore", category=UserWarning):
                     rows = {
-                        number: self._header.select_cells(number, cells)
+                        number: self.header.select_cells(number, cells)
                         for number, cells in islice(records, max(100, _NUM_BLOCK_CELLS // len(self.columns)))
                     }
                 if not rows:

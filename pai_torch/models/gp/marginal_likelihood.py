@@ -60,7 +60,7 @@ def compute_loss(prior: GPPrior, blocks: list[Observations]) -> tuple[float, Ten
     """Return −log p(y) summed over `blocks`, and a scalar with its gradient.
 
     With C = K + noise and α = C⁻¹ (y − mean), the derivative with respect to C is (C⁻¹ − α αᵀ)/2. Autograd passes
-    through the kernel alone, and not through the factorization.
+    through the prior and the targets alone, and not through the factorization.
     """
     loss, terms = 0.0, []
     for block in blocks:
@@ -78,7 +78,7 @@ def compute_loss(prior: GPPrior, blocks: list[Observations]) -> tuple[float, Ten
             # An entry below the diagonal stands for its mirror image too.
             sensitivity = invert_from_cholesky(factor).addr_(weights, weights, alpha=-1).tril_()
             sensitivity.diagonal().div_(2)
-        terms.append(noise_variances @ sensitivity.diagonal() - means @ weights)
+        terms.append(noise_variances @ sensitivity.diagonal() + (block.targets - means) @ weights)
         terms += [(part * sensitivity[rows, : rows.stop]).sum() for rows, part in parts]
     return loss, torch.stack(terms).sum()
 

@@ -18,8 +18,6 @@ from pai_torch.models.gp.prior import GPPrior
 type Array = NDArray[np.float64]
 
 _MAX_NUM_ITERATIONS = 500
-# The search ends when this many iterations together gain less than the tolerance.
-_NUM_STALLED_ITERATIONS = 2
 
 
 @dataclass(frozen=True)
@@ -62,15 +60,28 @@ class HyperparameterSearch:
         self._origin = self._read_position() if self._coordinates else np.empty(0)
         self.converged = True
 
-    def minimize(self, compute_loss: Callable[[], tuple[float, Tensor]], tolerance: float) -> float:
-        """Return the least loss. `compute_loss` returns the loss, and a scalar that has the loss's gradient."""
+    def export_state(self) -> dict[str, Array]:
+        return {"position": self._read_position(), "inverse_hessian": self._inverse_hessian}
+
+    def restore_state(self, state: dict[str, Array]) -> None:
+        """Continue from where a search over the same parameters ended. The penalties keep their centers."""
+        self._write_position(state["position"])
+        self._inverse_hessian = state["inverse_hessian"]
+
+    def minimize(
+        self, compute_loss: Callable[[], tuple[float, Tensor]], tolerance: float, num_stalled_iterations: int = 2
+    ) -> float:
+        """Return the least loss. `compute_loss` returns the loss, and a scalar that has the loss's gradient.
+
+        The search ends when `num_stalled_iterations` together gain less than `tolerance`.
+        """
         if not self._coordinates:
             return compute_loss()[0]
         losses: list[float] = []
 
         def stop_if_stalled(intermediate_result: scipy.optimize.OptimizeResult) -> None:
             losses.append(intermediate_result.fun)
-            if len(losses) > _NUM_STALLED_ITERATIONS and losses[-1 - _NUM_STALLED_ITERATIONS] - losses[-1] < tolerance:
+            if len(losses) > num_stalled_iterations and losses[-1 - num_stalled_iterations] - losses[-1] < tolerance:
                 raise StopIteration
 
         def search(position: Array, inverse_hessian: Array) -> scipy.optimize.OptimizeResult:
