@@ -1,0 +1,102 @@
+"""The surrogates of a list of trials."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pai_torch.bayesopt.acquisition import AcquisitionProblem
+from pai_torch.bayesopt.box import Array
+from pai_torch.bayesopt.outcomes import Outcomes
+from pai_torch.bayesopt.space import SearchSpace
+from pai_torch.bayesopt.surrogate import Surrogate, WarmStart, fit_surrogate
+
+# With fewer completed trials, noise cannot be told from signal, except by a repeated setting.
+_MIN_NUM_TRIALS_FOR_NOISE = 10
+# The objective's surrogate sees a failure as its worst target with this noise, so nearby successes outweigh it.
+_FAILURE_NOISE_VARIANCE = 0.3
+
+
+class History:
+    """The finished trials: `rows`, and their `values`, which are NaN for a failure. Surrogates are fitted on demand."""
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        outcomes: Outcomes,
+        rows: Array,
+        values: Array,
+        *,
+        noisy: bool | None,
+        warm_starts: Mapping[str, WarmStart],
+        device: torch.device,
+    ) -> None:
+        self._space, self._outcomes, self._noisy, self._device = space, outcomes, noisy, device
+        self.warm_starts = dict(warm_starts)
+        self._is_failed, self._all_points = np.isnan(values[:, 0]), space.compute_features(rows, device)
+        self.rows, self.values = rows[~self._is_failed], values[~self._is_failed]
+        self.points = self._all_points[~self._is_failed]
+
+    @cached_property
+    def surrogates(self) -> list[Surrogate]:
+        """One for each outcome. Only a single unconstrained objective is warped, since a warp distorts volumes."""
+        outcomes, surrogates = self._outcomes, []
+        for column, values in enumerate(self.values.T):
+            warp = outcomes.num_objectives == 1 and column == 0 and column not in outcomes.constraint_columns
+            sign = outcomes.signs[column] if column < outcomes.num_objectives else 1.0
+            surrogates.append(self._fit(str(column), self.points, values, sign, warp, self._resolve_noisy(values)))
+        return surrogates
+
+    def estimate_values(self) -> Array:
+        """Return `values`, with the posterior's estimates in the columns that are noisy."""
+        if not len(self.values) or self._noisy is False:
+            return self.values
+        pairs = zip(self.surrogates, self.values.T, strict=True)
+        return np.column_stack([x.predict(self.points, 0.5)[0] if x.is_noisy else values for x, values in pairs])
+
+    def build_problem(self, pending_points: Tensor, reference_point: Array | None) -> AcquisitionProblem:
+        """Failures enter twice: as poor values of the objectives, and as a constraint on a GP of their indicator."""
+        outcomes = self._outcomes
+        objectives = self.surrogates[: outcomes.num_objectives]
+        constraints = [self.surrogates[column] for column in outcomes.constraint_columns]
+        bounds = list(outcomes.bounds)
+        if self._is_failed.any():
+            failed_points = self._all_points[self._is_failed]
+            objectives = [
+                x.add_observations(failed_points, float(x.observations.targets.min()), _FAILURE_NOISE_VARIANCE)
+                for x in objectives
+            ]
+            constraints.append(self._failure_surrogate)
+            bounds.append(np.array([-np.inf, 0.5]))
+        bounds = [np.sort(x.transform.apply_linear(pair)) for x, pair in zip(constraints, bounds, strict=True)]
+        # The targets are rounded, and an observation on a bound is feasible.
+        widened_bounds = torch.from_numpy(np.reshape(bounds, (-1, 2)) + np.array([-1e-8, 1e-8])).to(self.points)
+        reference = None
+        if reference_point is not None:
+            targets = [x.transform.apply_linear(value) for x, value in zip(objectives, reference_point, strict=True)]
+            reference = self.points.new_tensor(targets)
+        return AcquisitionProblem(objectives, constraints, widened_bounds, self.points, pending_points, reference)
+
+    @cached_property
+    def _failure_surrogate(self) -> Surrogate:
+        # As in every surrogate, the completed trials come first.
+        points = torch.cat([self.points, self._all_points[self._is_failed]])
+        return self._fit("failure", points, np.sort(self._is_failed).astype(float), 1.0, False, None)
+
+    def _resolve_noisy(self, values: Array) -> bool | None:
+        if self._noisy is not None:
+            return self._noisy
+        settings = list(map(tuple, self.rows.tolist()))
+        if len(set(zip(settings, values.tolist(), strict=True))) > len(set(settings)):
+            return True
+        return None if len(values) >= _MIN_NUM_TRIALS_FOR_NOISE else False
+
+    def _fit(self, key: str, points: Tensor, values: Array, sign: float, warp: bool, noisy: bool | None) -> Surrogate:
+        key = f"{key}/{noisy}"
+        surrogate = fit_surrogate(
+            self._space, points, values, sign=sign, warp=warp, noisy=noisy, warm_start=self.warm_starts.get(key)
+        )
+        self.warm_starts[key] = surrogate.warm_start
+        return surrogate

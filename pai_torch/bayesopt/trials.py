@@ -1,0 +1,44 @@
+"""The records that an optimizer returns, and the errors that are particular to it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pai_torch.core.errors import InputError
+
+type Params = dict[str, Any]
+
+
+class SpaceExhaustedError(InputError):
+    """Every setting of a finite space has been tried or is pending."""
+
+
+class NoFeasibleTrialError(InputError):
+    """No completed trial satisfies the outcome constraints."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One evaluation. `number` counts from 0. `outcomes` is empty unless the trial is completed."""
+
+    number: int
+    params: Params
+    status: Literal["pending", "completed", "failed"] = "pending"
+    outcomes: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """The best trial, and the central interval of its noise-free objective.
+
+    If `is_noisy`, `value` is the posterior's estimate. Otherwise it is the observation, and equals both bounds.
+    """
+
+    trial: Trial
+    value: float
+    lower: float
+    upper: float
+    is_noisy: bool
+
+    @property
+    def params(self) -> Params:
+        return self.trial.params
