@@ -28,7 +28,7 @@ MAX_NUM_FIT_VALUES = 30_000_000
 _NUM_ROUNDS = 6
 # The gain in log-likelihood that is negligible.
 _TOLERANCE = 1e-6
-_PROBED_FRACTIONS = 0.003, 0.03, 0.3, 3.0
+_PROBED_FRACTIONS = 0.003, 0.03, 0.3, 3.0, 1e2, 1e4, 1e6
 
 
 @dataclass(frozen=True)

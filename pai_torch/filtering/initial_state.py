@@ -34,7 +34,7 @@ class InitialPosterior(NamedTuple):
     scales: Tensor
 
     def marginalize(self, state: Moments, matrix: Tensor | None = None) -> Moments:
-        """Return the moments of `matrix` x over δ. Those that the observations do not determine are infinite."""
+        """Return the moments of `matrix` x over δ. An undetermined entry has an infinite variance."""
         size = self.root.shape[-1]
         projected = project_moments(state, matrix)
         means, loadings = projected.means[..., :-size], projected.means[..., -size:]
@@ -44,11 +44,8 @@ class InitialPosterior(NamedTuple):
             magnitudes = (state.means[..., -size:] @ self.scales.squeeze(-1).diag_embed()).norm(dim=-1, keepdim=True)
             magnitudes = magnitudes.amax(1, keepdim=True) if self.root.shape[1] == 1 else magnitudes
             tolerances = 1e-8 * (magnitudes if matrix is None else matrix.abs() @ magnitudes)
-            unknown = loadings @ self.null_basis
-            norms = unknown.norm(dim=-1, keepdim=True)
-            directions = (unknown / norms).where(norms > tolerances, 0.0)
-            cosines = directions @ directions.mT
-            covariances = covariances.where(cosines.abs() < 1e-8, cosines * torch.inf)
+            is_unknown = (loadings @ self.null_basis).norm(dim=-1) > tolerances[..., 0]
+            covariances.diagonal(0, -2, -1).masked_fill_(is_unknown, torch.inf)
         return Moments(means + loadings @ self.mean, covariances)
 
 
@@ -113,8 +110,9 @@ def infer_initial_state_by_step(innovations: Tensor, prior_root: Tensor) -> Init
         base = _solve_least_squares(rows, size)[0]
         window = innovations[:, start : start + max_length]
         whitened = window[..., -size:] @ base.root
-        gains = whitened.square() + (window[..., -size:] @ base.null_basis / _MIN_SINGULAR_VALUE).square() * 1e5
-        length = int((gains.sum((2, 3)).cumsum(1).amax(0) <= _MAX_INFORMATION_GAIN).sum())
+        is_moderate = whitened.square().sum((2, 3)).cumsum(1) <= _MAX_INFORMATION_GAIN
+        has_same_rank = (window[..., -size:] @ base.null_basis).norm(dim=(2, 3)) <= _MIN_SINGULAR_VALUE
+        length = int((is_moderate & has_same_rank).all(0).cumprod(0).sum())
         whitened, residuals = whitened[:, :length], (window[..., :-size] + window[..., -size:] @ base.mean)[:, :length]
         sums = torch.nn.functional.pad(whitened.mT @ torch.cat([whitened, residuals], -1), (0, 0, 0, 0, 1, 0)).cumsum(1)
         factor = torch.linalg.cholesky(identity + sums[..., :size])

@@ -32,9 +32,9 @@ class FilterState(NamedTuple):
 
     @property
     def covariance(self) -> Array:
-        unknown = self.diffuse_root.T @ self.diffuse_root
-        is_unknown = np.abs(unknown) > _MIN_RELATIVE_LOADING**2 * np.abs(unknown).max()
-        return np.where(is_unknown, np.copysign(np.inf, unknown), self.root.T @ self.root)
+        """The variance of a state that the observations do not yet determine is infinite."""
+        norms = np.linalg.norm(self.diffuse_root, axis=0)
+        return self.root.T @ self.root + np.diag(np.where(norms > _MIN_RELATIVE_LOADING * norms.max(), np.inf, 0))
 
 
 class OnlineKalmanFilter:

@@ -41,6 +41,13 @@ class ParameterSpace:
             for piece, (name, (shape, transform)) in zip(pieces, self._transforms.items(), strict=True)
         }
 
+    def compute_log_prior(self, position: Tensor) -> Tensor:
+        """Half-Cauchy for a std, with three times its first value as the scale, and uniform for a correlation."""
+        is_scale = torch.zeros_like(self.origin, dtype=torch.bool)
+        is_scale[self.scale_indices] = True
+        half_cauchy = position.cosh().log() - ((_LINEAR_FRACTION * position.sinh() / 3) ** 2).log1p()
+        return torch.where(is_scale, half_cauchy.where(position > 0, -torch.inf), -2 * position.cosh().log()).sum(-1)
+
 
 def compute_scale_coordinate(fraction: float) -> float:
     """Return the coordinate at which a std is `fraction` of its first value."""

@@ -34,7 +34,8 @@ class Signal:
 class KalmanFilterResult:
     """Means are (..., time, state), and covariances (..., time, state, state). Only `log_likelihood` has a gradient.
 
-    A diffuse state that the observations do not yet determine has an infinite variance and an arbitrary mean.
+    A diffuse state that the observations do not yet determine has an infinite variance, and an arbitrary mean
+    and covariances.
     """
 
     def __init__(

@@ -71,7 +71,7 @@ def test_composition_matches_statsmodels(nile):
 def test_uneven_times_equal_a_grid_with_gaps(condition_densely, structure, step):
     random = np.random.default_rng(0)
     rows, model = (
-        np.append(0, 1 + np.flatnonzero(random.random(29) < 0.6)),
+        np.append(0, 1 + np.flatnonzero(random.random(29) < 0.75)),
         structure.build_state_space_model([0, step], observation_std=1),
     )
     y = np.full((30, model.observation_size), np.nan)

@@ -86,7 +86,7 @@ def test_diffuse_start_matches_least_squares_and_online_steps(
     assert_allclose(result.log_likelihood, states[-1].log_likelihood)
     covariances = np.array([state.covariance for state in states])
     is_known = np.isfinite(covariances.diagonal(0, 1, 2))
-    is_defined = is_known[:, None] == is_known[..., None]
+    is_defined = (is_known[:, None] & is_known[..., None]) | np.eye(3, dtype=bool)
     assert_allclose(result.filtered_covariances[is_defined], covariances[is_defined], rtol=1e-6, atol=1e-8)
     assert_allclose(result.filtered_means[is_known], np.array([x.mean for x in states])[is_known], rtol=1e-6, atol=1e-8)
 
@@ -202,7 +202,7 @@ def test_noise_free_observations_are_interpolated(solver, condition_densely, ini
 def test_undetermined_states_have_infinite_variance_and_their_sum_does_not(solver, nile):
     both = run_kalman_smoother(Model(np.eye(2), np.diag([1000, 469.1]), [1, 1], 15099), nile)
     single = run_kalman_smoother(Model(1, 1469.1, 1, 15099), nile)
-    assert both.smoothed_covariances.isinf().all()
+    assert both.smoothed_covariances.diagonal(0, 1, 2).isinf().all()
     assert_allclose(both.smoothed_signal.covariances, single.smoothed_covariances)
     assert_allclose(both.standardized_innovations, single.standardized_innovations)
     assert_allclose(both.log_likelihood, single.log_likelihood - math.log(2) / 2)
