@@ -1,21 +1,30 @@
 """Saving and loading of fitted models. A file names its class only through the fixed table here."""
 
 import os
+import pkgutil
 from pathlib import Path
 from typing import Any
 
-from pai_torch import models
 from pai_torch.core.errors import InputError
 from pai_torch.io.model_files import read_model_file, write_model_file
 
-# A saved type name, and its class in `pai_torch.models`, which is imported when it is needed.
+# A saved type name, and its public class in `pai_torch`, whose package is imported when it is needed.
 _CLASS_NAMES = {
-    "linear_regression": "BayesianLinearRegression",
-    "gp_regressor": "GPRegressor",
-    "gp_classifier": "GPClassifier",
-    "logistic_regression": "BayesianLogisticRegression",
-    "pyro_regressor": "PyroRegressor",
-    "table": "TableModel",
+    "linear_regression": "models.BayesianLinearRegression",
+    "gp_regressor": "models.GPRegressor",
+    "gp_classifier": "models.GPClassifier",
+    "logistic_regression": "models.BayesianLogisticRegression",
+    "pyro_regressor": "models.PyroRegressor",
+    "bayesian_network_regressor": "models.BayesianNeuralNetworkRegressor",
+    "bayesian_network_classifier": "models.BayesianNeuralNetworkClassifier",
+    "dropout_regressor": "models.MCDropoutRegressor",
+    "dropout_classifier": "models.MCDropoutClassifier",
+    "ensemble_regressor": "models.DeepEnsembleRegressor",
+    "ensemble_classifier": "models.DeepEnsembleClassifier",
+    "table": "models.TableModel",
+    "state_space_model": "filtering.LinearGaussianStateSpaceModel",
+    "structural_model": "filtering.StructuralModel",
+    "bayesian_optimizer": "bayesopt.BayesianOptimizer",
 }
 
 
@@ -36,16 +45,20 @@ def load_model(path: str | os.PathLike[str], **user_objects: Any) -> Any:
         raise InputError(f"{path} is damaged, or is from a later release: {error!r}") from error
 
 
+def _get_class(type_name: str) -> Any:
+    return pkgutil.resolve_name(f"pai_torch.{_CLASS_NAMES[type_name].replace('.', ':')}")
+
+
 def _export(model: Any) -> dict[str, Any]:
     for type_name, class_name in _CLASS_NAMES.items():
-        if type(model).__name__ == class_name and type(model) is getattr(models, class_name):
+        if class_name.endswith(f".{type(model).__name__}") and type(model) is _get_class(type_name):
             nested = {"estimator": _export(model.estimator)} if type_name == "table" else {}
             return {"type": type_name, "state": model.export_state(), **nested}
     raise InputError(f"save_model takes one of {', '.join(_CLASS_NAMES.values())}; got {type(model).__name__}")
 
 
 def _restore(document: dict[str, Any], user_objects: dict[str, Any]) -> Any:
-    cls = getattr(models, _CLASS_NAMES[document["type"]])
+    cls = _get_class(document["type"])
     if document["type"] == "table":
         return cls.from_state(document["state"], _restore(document["estimator"], user_objects))
     return cls.from_state(document["state"], user_objects)

@@ -18,7 +18,7 @@ import click
 import pandas as pd
 
 from pai_torch.cli.outputs import check_output_files
-from pai_torch.cli.table_options import MODEL_TYPES, add_training_options
+from pai_torch.cli.table_options import MODEL_TYPES, NETWORK_TYPES, add_training_options
 from pai_torch.cli.training_table import TrainingTable
 from pai_torch.core.progress import track_progress
 from pai_torch.io.tables import check_output_suffix, write_table
@@ -53,7 +53,10 @@ def compare_models(
     paths = [path for path in (output, figure_path) if path]
     check_output_files(paths, [table_path], force=force)
     table = TrainingTable(table_path, **options)
-    models = {name: table.build_model(name) for name in model_types or table.get_model_types()}
+    models = {
+        name: table.build_model(name, show_progress=False if name in NETWORK_TYPES else None)
+        for name in model_types or table.get_model_types()
+    }
     with track_progress("Cross-validating", len(models) * num_folds) as advance:
         results = {
             name: cross_validate_table(model, table.frame, table.parser, num_folds, options["seed"], lambda: advance(1))
@@ -65,8 +68,10 @@ def compare_models(
         write_figure(build_comparison_figure(results, table.target), figure_path)
     if print_json:
         summary = {"task": table.task, "scores": scores.to_dict("records"), "notes": table.notes}
+        summary["converged"] = {name: x.converged for name, x in results.items()}
         click.echo(json.dumps(summary | {"output": output, "figure": figure_path}, default=str))
     else:
         legend = "Coverage is of the 90% interval. " * (table.task == "regression") + "Seconds are for one fold."
         lines = [scores.to_string(index=False, float_format="{:.4g}".format), legend]
+        lines += [f"{name} did not converge in every fold." for name, x in results.items() if not x.converged]
         click.echo("\n".join([*table.notes, *lines, f"Wrote {' and '.join(map(str, paths))}."]))

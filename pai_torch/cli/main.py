@@ -8,10 +8,12 @@ import click
 from pai_torch.cli.compare import compare_models
 from pai_torch.cli.deblur import deblur_image
 from pai_torch.cli.evaluate_restoration import run_evaluation
-from pai_torch.cli.fit import fit_table
+from pai_torch.cli.fit import fit_model
 from pai_torch.cli.infer import infer_program
 from pai_torch.cli.inpaint import inpaint_image
+from pai_torch.cli.optimize import optimize_trials
 from pai_torch.cli.predict import predict_table
+from pai_torch.cli.smooth import smooth_series
 from pai_torch.cli.super_resolve import super_resolve_image
 from pai_torch.cli.train_prior import run_prior_training
 from pai_torch.core.errors import InputError, NumericalError
@@ -24,10 +26,12 @@ command_group = click.Group(
         deblur_image,
         run_prior_training,
         run_evaluation,
-        fit_table,
+        fit_model,
         predict_table,
         compare_models,
         infer_program,
+        smooth_series,
+        optimize_trials,
     ],
     help="Probabilistic AI on PyTorch: every answer comes with its uncertainty.",
 )

@@ -3,13 +3,16 @@
 __lazy_modules__ = [
     "pandas",
     "pai_torch.cli.program_files",
+    "pai_torch.cli.training_images",
     "pai_torch.core.class_predictive",
     "pai_torch.core.progress",
     "pai_torch.core.scores",
     "pai_torch.io.tables",
     "pai_torch.loading",
+    "pai_torch.models.base",
     "pai_torch.models.tables.model",
     "pai_torch.plotting.files",
+    "pai_torch.plotting.networks",
     "pai_torch.plotting.tables",
 ]
 
@@ -25,14 +28,17 @@ import pandas as pd
 from pai_torch.cli.outputs import check_output_files
 from pai_torch.cli.program_files import load_program
 from pai_torch.cli.table_options import add_file_options
+from pai_torch.cli.training_images import read_images
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.errors import InputError
 from pai_torch.core.progress import show_activity
 from pai_torch.core.scores import Predictive
 from pai_torch.io.tables import ColumnParser, TableOptions, check_output_suffix, open_table, write_table
 from pai_torch.loading import load_model
+from pai_torch.models.base import Estimator
 from pai_torch.models.tables.model import PredictionReport, TableModel
 from pai_torch.plotting.files import write_figure
+from pai_torch.plotting.networks import build_image_figure
 from pai_torch.plotting.tables import build_prediction_figure
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -42,7 +48,7 @@ _NUM_PLOTTED_ROWS = 200
 
 @click.command("predict")
 @click.argument("model_path", metavar="MODEL", type=_INPUT)
-@click.argument("table_path", metavar="TABLE", type=_INPUT)
+@click.argument("table_path", metavar="TABLE_OR_DIRECTORY", type=click.Path(exists=True, path_type=Path))
 @click.option("--output", type=click.Path(path_type=Path), help="[default: outputs/<table>-predictions.csv]")
 @click.option("--probability", type=_PROBABILITY, default=0.9, show_default=True, help="Of the central interval.")
 @click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
@@ -60,12 +66,20 @@ def predict_table(
     force: bool,
     **file_options: Any,
 ) -> None:
-    """Copy a table, with each row's prediction and its uncertainty in new columns."""
-    output = output or Path("outputs", f"{table_path.stem}-predictions.csv")
+    """Copy a table, with each row's prediction and its uncertainty in new columns, or classify images."""
+    output = output or Path("outputs", f"{table_path.absolute().stem}-predictions.csv")
     check_output_suffix(output)
     figure_path = output.with_suffix(".png") if plot else None
     check_output_files([path for path in (output, figure_path) if path], [model_path, table_path], force=force)
     model = load_model(model_path, program=program and load_program(program))
+    if table_path.is_dir():
+        summary = _predict_images(model, table_path, output, figure_path, device)
+        click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+        return
+    if len(getattr(model, "row_shape_", ())) == 3:
+        raise InputError(f"{model_path} was fitted on images, so it takes a directory of images, not {table_path}")
+    if not isinstance(model, TableModel | Estimator):
+        raise InputError(f"{model_path} holds a {type(model).__name__}, which does not predict the rows of a table")
     model = model if isinstance(model, TableModel) else TableModel.from_estimator(model)
     model.estimator.set_params(device=device)
     options = TableOptions(**file_options)
@@ -93,6 +107,19 @@ def predict_table(
             write_figure(build_prediction_figure(distribution, model.target), figure_path)
     summary = {"num_rows": num_rows, **vars(report), "notes": table.notes, "output": output, "figure": figure_path}
     click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+
+
+def _predict_images(model: Any, directory: Path, output: Path, figure_path: Path | None, device: str) -> dict[str, Any]:
+    if len(shape := getattr(model, "row_shape_", ())) != 3 or not hasattr(model, "classes_"):
+        raise InputError(f"{directory} is a directory, but the model is not a classifier of images")
+    names, pixels, notes = read_images(directory, shape)
+    with show_activity("Predicting"):
+        distribution = model.set_params(device=device).predict_distribution(pixels)
+    columns = pd.DataFrame(_build_columns(distribution, 0.9)).add_prefix("class_")
+    write_table(output, [pd.concat([pd.DataFrame({"file": names}), columns], axis=1)])
+    if figure_path:
+        write_figure(build_image_figure(distribution, pixels), figure_path)
+    return {"num_rows": len(names), **vars(PredictionReport()), "notes": notes, "output": output, "figure": figure_path}
 
 
 def _build_columns(distribution: Predictive, probability: float) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """A training table, and the models that the options describe for it."""
 
+__lazy_modules__ = ["matplotlib.figure", "pai_torch.plotting.tables"]
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from pai_torch import models
 from pai_torch.cli.program_files import load_program
@@ -12,6 +15,16 @@ from pai_torch.cli.table_options import MODEL_TYPES
 from pai_torch.core.errors import InputError
 from pai_torch.io.tables import ColumnParser, TableOptions, find_column, open_table
 from pai_torch.models.tables.model import TableModel
+from pai_torch.plotting.tables import build_fit_figure
+
+
+def build_estimator(model_type: str, task: str, **parameters: Any) -> Any:
+    """`parameters` are those of the estimator, and None leaves the default."""
+    estimator = getattr(models, MODEL_TYPES[model_type][task])()
+    stated = {name: value for name, value in parameters.items() if value is not None}
+    for name in stated.keys() - estimator.get_params():
+        raise InputError(f"--{name.replace('_', '-')} does not apply to {task} by --model-type {model_type}")
+    return estimator.set_params(**stated)
 
 
 class TrainingTable:
@@ -19,7 +32,7 @@ class TrainingTable:
         self,
         path: Path,
         *,
-        target: str,
+        target: str | None,
         task: str | None,
         ignored_columns: Sequence[str],
         text_columns: Sequence[str],
@@ -28,6 +41,8 @@ class TrainingTable:
         device: str,
         **file_options: Any,
     ) -> None:
+        if target is None:
+            raise InputError("Missing option '--target', the column to predict")
         self._program = program and load_program(program)
         options = TableOptions(**file_options)
         table = open_table(path, options, expected_columns=[target])
@@ -44,19 +59,25 @@ class TrainingTable:
         return [name for name, classes in MODEL_TYPES.items() if self.task in classes]
 
     def build_model(self, model_type: str, **parameters: Any) -> TableModel:
-        """`parameters` are those of the estimator, and None leaves the default."""
         if model_type not in (supported := self.get_model_types()):
             raise InputError(f"--model-type {model_type} does no {self.task}; pass --task, or one of {supported}")
-        estimator = getattr(models, MODEL_TYPES[model_type][self.task])(**self._parameters)
         parameters["program"] = self._program if model_type == "pyro" else None
-        for name, value in parameters.items():
-            if value is not None and name not in estimator.get_params():
-                raise InputError(
-                    f"--{name.replace('_', '-')} does not apply to {self.task} by --model-type {model_type}"
-                )
-            if value is not None:
-                estimator.set_params(**{name: value})
+        estimator = build_estimator(model_type, self.task, **self._parameters, **parameters)
         return TableModel(estimator, self.target, *self._columns)
+
+    def fit_model(self, model: TableModel) -> dict[str, Any]:
+        """Return the summary."""
+        model.fit(self.frame, self.parser)
+        return {
+            "task": self.task,
+            "target": self.target,
+            **model.estimator.get_summary(),
+            **model.report_,
+            "notes": self.notes,
+        }
+
+    def build_figure(self, model: TableModel) -> Figure:
+        return build_fit_figure(model, self.frame, self.parser)
 
     def _infer_task(self, kind: str) -> str:
         if kind == "date":

@@ -42,6 +42,11 @@ def check_nonnegative(value: float, name: str) -> None:
         raise InputError(f"{name} must be one finite number that is not negative, got {value}")
 
 
+def check_positive(value: float, name: str) -> None:
+    if not (isinstance(value, numbers.Real) and 0 < value < math.inf):
+        raise InputError(f"{name} must be one positive number, got {value!r}")
+
+
 def check_seed(seed: int | None) -> None:
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
         raise InputError(f"seed must be an integer from 0 to 2**64 - 1, got {seed!r}")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ _TARGET_ACCEPTANCE_RATES = (0.8, 0.92, 0.97, 0.99)
 _WINDOW_LENGTH, _MAX_NUM_APPROACH_WINDOWS = 4, 100
 # The windows before the step size settles, and its iterations.
 _NUM_METRIC_WINDOWS, _NUM_FINAL_ITERATIONS = 4, 12
+
+
+class DifferentiableDensity(Protocol):
+    def evaluate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the log density of each chain, and its gradient."""
+
+    def compute_gradients(self, positions: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Transition:
 
 
 def step_hmc(
-    target: Target,
+    target: DifferentiableDensity,
     state: ChainState,
     metric: Preconditioner,
     step_sizes: Tensor,

@@ -18,13 +18,23 @@ MAX_TEMPERATURE_ERROR = 0.05
 _MAX_WHITENED_GRADIENT = 1e3
 
 
+def step_langevin(
+    forces: Tensor, memory: Tensor, noise: Tensor, step_size: float, friction: float | None
+) -> tuple[Tensor, Tensor]:
+    """Return the whitened move, and the next `memory`: the momentum, or with no `friction` (SGLD) the noise."""
+    if friction is None:
+        return step_size * forces + math.sqrt(step_size / 2) * (noise + memory), noise
+    momenta, decay = memory + step_size * forces, math.exp(-step_size * friction)
+    memory = decay * momenta + math.sqrt(1 - decay**2) * noise
+    return step_size / 2 * (momenta + memory), memory
+
+
 class LangevinSampler:
     def __init__(self, target: Target, num_chains: int, generator: torch.Generator, *, has_momentum: bool) -> None:
         start = find_starting_approximation(target, generator)
         self._target, self._generator, self._has_momentum, self._metric = target, generator, has_momentum, start.root
         self._estimator = GradientEstimator(target, start.mean, generator)
         self._positions = start.mean + start.root.apply(sample_standard_normal((num_chains, target.size), generator))
-        # The momentum, or the last step's noise.
         self._memory = sample_standard_normal(self._positions.shape, generator)
         self._step_size, self.num_gradients = 0.6 if has_momentum else 0.3, 0
 
@@ -67,11 +77,6 @@ class LangevinSampler:
         forces = self._metric.apply_transpose(self._estimator.estimate(self._positions))
         is_divergent = ~(forces.abs().amax(1) < _MAX_WHITENED_GRADIENT)
         forces = forces.nan_to_num(0, 0, 0).clamp(-_MAX_WHITENED_GRADIENT, _MAX_WHITENED_GRADIENT)
-        if self._has_momentum:
-            momenta, decay = self._memory + step_size * forces, math.exp(-step_size)
-            self._memory = decay * momenta + math.sqrt(1 - decay**2) * noise
-            move = step_size / 2 * (momenta + self._memory)
-        else:
-            move, self._memory = step_size * forces + math.sqrt(step_size / 2) * (noise + self._memory), noise
+        move, self._memory = step_langevin(forces, self._memory, noise, step_size, 1.0 if self._has_momentum else None)
         self._positions, self.num_gradients = self._positions + self._metric.apply(move), self.num_gradients + 1
         return is_divergent

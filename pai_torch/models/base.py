@@ -1,7 +1,7 @@
 """The interface that all estimators share, on top of scikit-learn's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -85,7 +85,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
         array = validate_data(self, _detach(X), reset=reset, dtype=np.float64, ensure_all_finite=False)
         return _convert_finite(array, "X", getattr(self, "feature_names_in_", None))
 
-    def _validate_targets(self, y: Any, features: Tensor) -> NDArray[Any]:
+    def _validate_targets(self, y: Any, features: Sized) -> NDArray[Any]:
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         targets: NDArray[Any] = column_or_1d(_detach(y), warn=True)
@@ -117,7 +117,10 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
     def _validate_training_data(self, X: Any, y: Any, *, reset: bool = True) -> tuple[Tensor, Tensor]:
         features = self._validate_features(X, reset=reset)
-        return features, _convert_finite(self._validate_targets(y, features).astype(np.float64), "y")
+        return features, self._convert_targets(y, features)
+
+    def _convert_targets(self, y: Any, features: Sized) -> Tensor:
+        return _convert_finite(self._validate_targets(y, features).astype(np.float64), "y")
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
@@ -141,6 +144,9 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def _validate_training_data(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
         """Set `classes_`, and return the features and the index of each row's class."""
         features = self._validate_features(X, reset=True)
+        return features, self._convert_targets(y, features)
+
+    def _convert_targets(self, y: Any, features: Sized) -> Tensor:
         labels = self._validate_targets(y, features)
         if (is_missing := ~np.isfinite(labels) if labels.dtype.kind == "f" else pd.isna(labels)).any():
             raise InputError(f"y contains NaN, infinity or None at row {is_missing.argmax()}")
@@ -149,7 +155,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         if not 2 <= len(classes) <= _MAX_NUM_CLASSES:
             raise InputError(f"y must have 2 to {_MAX_NUM_CLASSES} classes, but has {len(classes)} class labels")
         self.classes_ = classes
-        return features, torch.from_numpy(indices)
+        return torch.from_numpy(indices)
 
 
 def _detach(values: Any) -> Any:

@@ -27,7 +27,13 @@ ESTIMATORS = [
     models.GPRegressor(),
     models.GPClassifier(),
     models.PyroRegressor(method="laplace", num_samples=50),
+    *(
+        getattr(models, family + task)(hidden_sizes=(16,), max_steps=60, learning_rate=0.05)
+        for family in ("BayesianNeuralNetwork", "MCDropout", "DeepEnsemble")
+        for task in ("Regressor", "Classifier")
+    ),
 ]
+pytestmark = pytest.mark.filterwarnings("ignore:the validation loss was still falling")
 for_estimators = partial(pytest.mark.parametrize, "prototype", ids=repr)
 REGRESSORS = list(filter(is_regressor, ESTIMATORS))
 

@@ -49,7 +49,8 @@ def test_file_of_an_earlier_release_predicts_the_same(name):
 
 
 def test_every_type_has_a_fixture():
-    assert {read_model_file(FIXTURE_DIRECTORY / name)["type"] for name in EXPECTED} == loading._CLASS_NAMES.keys()
+    paths = FIXTURE_DIRECTORY.parent.glob("*/*.safetensors")
+    assert {read_model_file(path)["type"] for path in paths} == loading._CLASS_NAMES.keys()
 
 
 def test_fresh_process_predicts_the_same(path):

@@ -26,6 +26,7 @@ class CrossValidation:
     distribution: Predictive
     targets: NDArray[Any]
     scores: dict[str, float]
+    converged: bool
 
 
 def cross_validate_table(
@@ -45,7 +46,7 @@ def cross_validate_table(
         frame = frame.assign(**{model.target: targets})
     # A fold alone may leave the order of a date's fields, or a decimal mark, ambiguous.
     model.fit_columns(frame, parser)
-    parts, start_time = [], time.perf_counter()
+    parts, converged, start_time = [], True, time.perf_counter()
     for training_rows, test_rows in splitter(num_folds, shuffle=True, random_state=seed).split(targets, targets):
         fold_model = copy.copy(model)
         fold_model.estimator = clone(model.estimator)
@@ -53,8 +54,9 @@ def cross_validate_table(
         parts.append(
             (torch.from_numpy(np.array(test_rows)), fold_model.predict_distribution(frame.iloc[test_rows], parser))
         )
+        converged &= bool(fold_model.estimator.get_summary().get("converged", True))
         on_fold()
     seconds, distribution = (time.perf_counter() - start_time) / num_folds, merge_distributions(parts)
     losses = -distribution.log_prob(targets)
     scores = {"nll_standard_error": float(losses.std()) / len(losses) ** 0.5, "seconds": seconds}
-    return CrossValidation(distribution, targets, compute_scores(distribution, targets) | scores)
+    return CrossValidation(distribution, targets, compute_scores(distribution, targets) | scores, converged)

@@ -1,0 +1,320 @@
+"""What the network estimators share, for any task and any family."""
+
+__lazy_modules__ = ["pai_torch.models.programs.network"]
+
+import math
+import os
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from pai_torch.core.errors import ConvergenceWarning, InputError, NonFiniteError
+from pai_torch.core.seeding import seed_global_generators
+from pai_torch.core.validation import check_count, check_positive
+from pai_torch.models.base import Estimator, RandomState
+from pai_torch.models.networks.architecture import Architecture
+from pai_torch.models.networks.encoding import FeatureEncoding
+from pai_torch.models.networks.fitting import NetworkFit
+from pai_torch.models.networks.inputs import compute_digest, convert_array, scan_loader
+from pai_torch.models.networks.likelihoods import Calibration, Likelihood
+from pai_torch.models.networks.posterior import WeightPosterior
+from pai_torch.models.networks.support import SupportResidual
+from pai_torch.models.programs.network import NetworkProgram
+from pai_torch.nn.checkpoints import Checkpoint
+from pai_torch.nn.modules import ModuleNetwork
+from pai_torch.nn.rows import LoaderInputs, Rows
+from pai_torch.nn.training import TrainingSettings
+
+_VALIDATION_FRACTION, _MIN_NUM_VALIDATION_ROWS, _MAX_NUM_VALIDATION_ROWS = 0.15, 10, 4096
+_MAX_STEPS, _NUM_UNVALIDATED_STEPS = 20_000, 2000
+# With fewer rows, nothing can tell a fit from noise. A few steps leave the prediction as wide as the targets are.
+_MIN_NUM_ROWS, _NUM_MINIMAL_STEPS = 6, 10
+_MAX_NUM_ENCODED_VALUES = 2**26
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class NetworkEstimator(Estimator):
+    """
+    Args:
+        network: A `torch.nn.Module`, which is copied. Default: an MLP for a table, and a small CNN for images.
+        pretrained: Keep the weights of `network` in every member, center the prior on them, and do not scale inputs.
+        hidden_sizes: Of the default MLP.
+        validation_fraction: The rows held out for early stopping and calibration, and trained on last. Default: 0.15,
+            from 10 to 4,096 rows. 0 turns both off.
+        max_steps: Default: 20,000, or 2,000 with no validation.
+        batch_size: Default: a loader's, or 64 to 512 by the row count.
+        learning_rate: Default: 0.01 for the MLP, 0.002 for others, and 0.0002 if `pretrained`.
+        checkpoint_path: Written every 10 seconds, resumed from if it exists, and deleted when `fit` ends.
+
+    Attributes:
+        converged_: False if early stopping did not end the training, or if chains disagree.
+        calibration_: The corrections that the validation rows called for.
+        history_: (step, validation loss) pairs.
+        model_: The Pyro program, called as `model_(X, y)` with tensors.
+    """
+
+    network: nn.Module | None = None
+    pretrained: bool = False
+    hidden_sizes: Sequence[int] | None = None
+    validation_fraction: float | None = None
+    max_steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    checkpoint_path: str | os.PathLike[str] | None = None
+    show_progress: bool = True
+    random_state: RandomState = None
+    device: str | torch.device = "auto"
+
+    _SAVED_ATTRIBUTES = ("row_shape_", "converged_", "calibration_", "history_", "report_")
+    _DEFAULT_HIDDEN_SIZES: ClassVar[tuple[int, ...]] = (64, 64)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """`X` is a table, an array with more axes, or a `DataLoader` of (inputs, targets)."""
+        self._check_parameters()
+        # A fit that fails leaves an unfitted model, never a mixture of two fits.
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+        inputs, loader_targets, digest = self._read_inputs(X, reset=True)
+        targets = self._prepare_targets(loader_targets if y is None else y, inputs)
+        settings: dict[str, Any] = {
+            name: x for name, x in self.get_params().items() if isinstance(x, str | int | float | None)
+        }
+        settings |= {"estimator": type(self).__name__, "hidden_sizes": list(self._get_hidden_sizes())}
+        if self.checkpoint_path:
+            parts = [inputs] * isinstance(inputs, Tensor) + [
+                targets,
+                *(self.network.parameters() if self.network else ()),
+            ]
+            settings["data_digest"] = digest + "".join(compute_digest(x.detach()) for x in parts)  # type: ignore[union-attr]
+        ignored = "checkpoint_path", "device", "show_progress"
+        checkpoint = Checkpoint(self.checkpoint_path, {name: x for name, x in settings.items() if name not in ignored})
+        seed = checkpoint.load_stage("seed", lambda: int(torch.randint(2**62, (), generator=self._create_generator())))
+        with checkpoint.guard_run(), seed_global_generators(seed), torch.no_grad():
+            fit = self._prepare_fit(inputs, targets, getattr(X, "batch_size", None), seed, checkpoint)
+            posterior, self.calibration_ = self._fit_posterior(fit)
+        self._posterior, self.history_ = posterior.move_to(torch.device("cpu")), fit.report.pop("history")
+        if isinstance(self._network, ModuleNetwork):
+            self._network.module.cpu()
+        self._residual: SupportResidual | None = None
+        is_linear = self.network is None and not self._get_hidden_sizes()
+        if isinstance(inputs, Tensor) and self._encoding and fit.validation_rows and not is_linear:
+            self._residual = SupportResidual.from_features(inputs, self._encoding.standardize, self._predict_outputs)
+        self.report_, self.converged_ = fit.report, not fit.report["problems"]
+        if not self.converged_:
+            warnings.warn("; ".join(self.report_["problems"]), ConvergenceWarning, stacklevel=2)
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "converged_")
+
+    @property
+    def model_(self) -> "NetworkProgram":
+        check_is_fitted(self)
+        return NetworkProgram(self._network, self._likelihood, *self._build_prior(), self._encode, self._posterior)
+
+    def get_summary(self) -> dict[str, Any]:
+        check_is_fitted(self)
+        description = f"{self._describe_family()}, {self._network.size:,} weights"
+        return {"description": description, "converged": self.converged_, **self.report_}
+
+    def export_state(self) -> dict[str, Any]:
+        state = super().export_state()
+        path, sizes = self.checkpoint_path, self.hidden_sizes
+        state["parameters"] |= {
+            "network": None,
+            "checkpoint_path": path and str(path),
+            "hidden_sizes": sizes and list(sizes),
+        }
+        return state | {
+            "architecture": asdict(self._architecture),
+            "shapes": self._network.shapes,
+            "fixed_state": self._network.get_fixed_state() if isinstance(self._network, ModuleNetwork) else {},
+            "encoding": self._encoding and vars(self._encoding),
+            "residual": self._residual and vars(self._residual),
+            "likelihood": vars(self._likelihood),
+            "weight_posterior": vars(self._posterior),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], user_objects: Mapping[str, Any]) -> Self:
+        model = super().from_state(state, user_objects)
+        model.hidden_sizes = None if model.hidden_sizes is None else tuple(model.hidden_sizes)
+        model._architecture = Architecture(**state["architecture"])
+        model.network = user_objects.get("network") if model._architecture.kind == "module" else None
+        model._network = model._architecture.build_network(model.network, model.pretrained)
+        if (shapes := list(map(list, model._network.shapes))) != state["shapes"]:
+            raise InputError(f"network's trainable parameters must have the shapes {state['shapes']}, got {shapes}")
+        if isinstance(model._network, ModuleNetwork):
+            model._network.module.load_state_dict(state["fixed_state"], strict=False)
+        model._encoding = state["encoding"] and FeatureEncoding(**state["encoding"])
+        model._residual = state["residual"] and SupportResidual(**state["residual"])
+        model._likelihood = model._restore_likelihood(state["likelihood"])
+        model._posterior = WeightPosterior(**state["weight_posterior"])
+        return model
+
+    @abstractmethod
+    def _fit_posterior(self, fit: NetworkFit) -> tuple[WeightPosterior, Calibration]: ...
+
+    @abstractmethod
+    def _describe_family(self) -> str: ...
+
+    @abstractmethod
+    def _prepare_targets(self, y: Any, inputs: Sized) -> Tensor:
+        """Set `_likelihood`, and return the targets in its units."""
+
+    @abstractmethod
+    def _restore_likelihood(self, fields: dict[str, Any]) -> Likelihood: ...
+
+    @abstractmethod
+    def _get_output_sizes(self) -> tuple[int, ...]:
+        """Return the output count of a default network, and then the other valid ones."""
+
+    @property
+    def _learns_noise(self) -> bool:
+        return False
+
+    @property
+    def _has_stated_prior(self) -> bool:
+        return False
+
+    def _build_prior(self) -> tuple[Tensor, Tensor]:
+        return self._network.build_prior()
+
+    def _get_hidden_sizes(self) -> Sequence[int]:
+        return self._DEFAULT_HIDDEN_SIZES if self.hidden_sizes is None else self.hidden_sizes
+
+    def _check_parameters(self) -> None:
+        if not isinstance(self.network, nn.Module | None):
+            raise InputError(f"network must be a torch.nn.Module, got {type(self.network).__name__}")
+        if not isinstance(self._get_hidden_sizes(), Sequence):
+            raise InputError(f"hidden_sizes must be a tuple such as (64, 64), got {self.hidden_sizes!r}")
+        for size in self._get_hidden_sizes():
+            check_count(size, "each of hidden_sizes")
+        for name, value in self.get_params().items():
+            if value is not None and name.startswith(("num_", "max_", "batch_")):
+                check_count(value, name)
+            elif value is not None and name in ("learning_rate", "noise_std", "prior_std", "kl_weight"):
+                check_positive(value, name)
+        if not 0 <= (self.validation_fraction or 0) < 1:
+            raise InputError(f"validation_fraction must be at least 0 and below 1, got {self.validation_fraction!r}")
+
+    def _read_inputs(self, X: Any, *, reset: bool = False) -> tuple[Tensor | LoaderInputs, Any, str]:
+        """Return the inputs and, for a loader, its targets and its digest."""
+        if not reset:
+            check_is_fitted(self)
+        scanned = scan_loader(X) if isinstance(X, DataLoader) else None
+        inputs = scanned.inputs if scanned else X
+        if not isinstance(inputs, LoaderInputs):
+            inputs = (
+                convert_array(inputs)
+                if getattr(inputs, "ndim", 0) > 2
+                else self._validate_features(inputs, reset=reset)
+            )
+        shape = list(scanned.row_shape if scanned else inputs.shape[1:])  # type: ignore[union-attr]
+        if reset:
+            self.row_shape_ = shape
+        elif shape != self.row_shape_:
+            raise InputError(
+                f"X has rows of shape {tuple(shape)}, but the model was fitted on {tuple(self.row_shape_)}"
+            )
+        return inputs, scanned and scanned.targets, scanned.digest if scanned else ""
+
+    def _encode(self, inputs: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        if self.network is not None and any(
+            isinstance(x, nn.Embedding | nn.EmbeddingBag) for x in self.network.modules()
+        ):
+            return inputs.long() if inputs.equal(inputs.long().to(inputs.dtype)) else inputs.to(dtype)
+        return (self._encoding(inputs) if self._encoding else inputs).to(dtype)
+
+    def _build_rows(self, inputs: Tensor | LoaderInputs, targets: Tensor, dtype: torch.dtype) -> Rows:
+        chunk_size = min(1024, max(16, 2**18 // math.prod(self.row_shape_)))
+        indices, targets = torch.arange(len(inputs), device=self._get_device()), targets.to(self._get_device())
+        size = self._encoding.size if self._encoding else math.prod(self.row_shape_)
+        if isinstance(inputs, Tensor) and len(inputs) * size <= _MAX_NUM_ENCODED_VALUES:
+            return Rows(self._encode(inputs, dtype).to(targets.device), targets, indices, chunk_size)
+        return Rows(inputs, targets, indices, chunk_size, lambda x: self._encode(x, dtype))
+
+    def _prepare_fit(
+        self, inputs: Tensor | LoaderInputs, targets: Tensor, batch_size: int | None, seed: int, checkpoint: Checkpoint
+    ) -> NetworkFit:
+        is_table, hidden_sizes = len(self.row_shape_) == 1, self._get_hidden_sizes()
+        self._encoding: FeatureEncoding | None = None
+        if isinstance(inputs, Tensor) and is_table and not (self.pretrained or self._has_stated_prior):
+            self._encoding = FeatureEncoding.from_features(inputs, has_bins=self.network is None and bool(hidden_sizes))
+        rows, sizes = self._build_rows(inputs, targets, torch.float32), self._get_output_sizes()
+        if self.network is not None:
+            example = next(rows.select_rows(torch.arange(len(rows))[:2]).iterate_chunks())[0]
+            self._architecture = Architecture.from_module(self.network, example.cpu(), sizes, self._learns_noise)
+        elif is_table:
+            # Without a hidden layer, the model is linear regression with one noise level.
+            is_constant = self._learns_noise and not hidden_sizes
+            num_inputs = self._encoding.size if self._encoding else self.row_shape_[0]
+            self._architecture = Architecture("mlp", [num_inputs, *hidden_sizes, sizes[0] - is_constant], is_constant)
+        elif len(self.row_shape_) == 3 and self.row_shape_[0] <= min(self.row_shape_[1:]):
+            self._architecture = Architecture("cnn", [self.row_shape_[0], sizes[0]])
+        else:
+            raise InputError(
+                f"rows of shape {tuple(self.row_shape_)} need a network: "
+                "the default one takes vectors or (channel, height, width)"
+            )
+        self._network = self._architecture.build_network(self.network, self.pretrained, seed)
+        num_held_out, max_steps = self._count_validation_rows(len(rows)), self.max_steps
+        if num_held_out and len(rows) < _MIN_NUM_ROWS:
+            num_held_out, max_steps = 0, _NUM_MINIMAL_STEPS
+        settings = TrainingSettings(
+            max_steps or (_MAX_STEPS if num_held_out else _NUM_UNVALIDATED_STEPS),
+            self.batch_size
+            or max(8 * bool(batch_size), batch_size or 0)
+            or min(512, max(64, 32 * (math.isqrt(len(rows)) // 22))),
+            self.learning_rate or (2e-4 if self.pretrained else 1e-2 if self._architecture.kind == "mlp" else 2e-3),
+            seed,
+            show_progress=self.show_progress,
+        )
+        order = _order_for_validation(targets, torch.Generator().manual_seed(seed))
+        training, validation = rows.select_rows(order[num_held_out:]), rows.select_rows(order[:num_held_out])
+        return NetworkFit(self._network, self._likelihood, rows, training, validation or None, settings, checkpoint)
+
+    def _count_validation_rows(self, num_rows: int) -> int:
+        if self.validation_fraction is not None:
+            return min(math.ceil(self.validation_fraction * num_rows), max(1, num_rows - 1))
+        if self._has_stated_prior and not self._learns_noise:
+            return 0
+        minimum = min(_MIN_NUM_VALIDATION_ROWS, math.ceil(num_rows / 3))
+        return min(_MAX_NUM_VALIDATION_ROWS, max(minimum, round(_VALIDATION_FRACTION * num_rows)))
+
+    def _predict_outputs(self, features: Tensor) -> Tensor:
+        outputs = torch.cat([x.mean(0) for _, x, _ in self._iterate_outputs(features)])
+        return self._likelihood.select_latent(outputs)
+
+    def _iterate_outputs(self, inputs: Tensor | LoaderInputs) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield each chunk's row indices, outputs (sample, row, output) and residual deviations, on the CPU."""
+        rows = self._build_rows(inputs, torch.arange(len(inputs)), torch.float64)
+        posterior = self._posterior.move_to(rows.targets.device)
+        with seed_global_generators(0), torch.no_grad():
+            for chunk, (indices,) in rows.iterate_chunks():
+                outputs = posterior.compute_outputs(self._network, chunk).cpu()
+                if not (is_finite := outputs.isfinite().all((0, 2))).all():
+                    raise NonFiniteError(
+                        f"the network's output is not finite at row {int(indices[int(is_finite.int().argmin())])}"
+                    )
+                stds = torch.zeros_like(outputs[0, :, 0])
+                if self._residual:
+                    stds = self._residual.compute_stds(chunk[0, :, : self.row_shape_[0]].cpu())
+                yield indices.cpu(), outputs, stds
+
+
+def _order_for_validation(targets: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a permutation in which each prefix has the classes in proportion, and a class's only row comes last."""
+    order = torch.randperm(len(targets), generator=generator)
+    if targets.is_floating_point():
+        return order
+    order = order[targets[order].argsort(stable=True)]
+    fractions = torch.cat([torch.arange(1, count + 1) / (count + 0.5) for count in targets.bincount().tolist()])
+    return order[fractions.argsort(stable=True)]

@@ -1,0 +1,1 @@
+"""Networks whose members run as one batch, and the loop that trains them."""

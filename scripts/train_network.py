@@ -1,0 +1,8 @@
+#!/usr/bin/env python3
+"""The same as `pai-torch fit --model-type ensemble`, for a table or a directory of images."""
+
+from pai_torch.cli.fit import fit_model
+from pai_torch.cli.main import main
+
+if __name__ == "__main__":
+    main(fit_model, model_type="ensemble")
