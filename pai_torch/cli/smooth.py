@@ -111,7 +111,7 @@ def smooth_series(
         frame = pd.concat([table.frame, pd.DataFrame(columns, index=table.frame.index)], axis=1)
         write_table(output, [frame], separator=table.separator, decimal=table.parser.decimal)
         if model_path:
-            save_model(analysis.fit.structural_model, model_path)
+            save_model(analysis.model, model_path)
         if figure_path:
             labels = table.time_column or "Row", table.column
             write_figure(
@@ -139,9 +139,8 @@ def _build_summary(table: SeriesTable, analysis: SeriesAnalysis) -> dict[str, An
         "step": table.axis.step_description,
         "is_evenly_spaced": bool(table.axis.is_grid),
         "model": analysis.description,
-        "parameters": {name: value.tolist() for name, value in analysis.fit.parameters.items()},
-        "log_likelihood": analysis.fit.log_likelihood,
-        "converged": analysis.fit.converged,
+        "parameters": analysis.model.parameters,
+        "converged": analysis.converged,
         "num_fit_rows": analysis.num_fit_rows,
         "has_parameter_uncertainty": analysis.is_averaged,
         **{f"num_{source}": int((table.sources == source).sum()) for source in ("observed", "filled", "forecast")},
@@ -172,5 +171,6 @@ def _format_summary(summary: dict[str, Any]) -> str:
     listed = ", ".join(outliers[:_NUM_LISTED_OUTLIERS] + ["…"] * (len(outliers) > _NUM_LISTED_OUTLIERS))
     count = f"{len(outliers):,} ({listed})" if outliers else "none"
     lines.append(f"Outliers, over {summary['outlier_threshold']:.1f} standard deviations from their forecast: {count}.")
+    lines += ["They stay in the fit. To leave one out, empty its cell."] * bool(outliers)
     files = ", ".join(str(summary[key]) for key in ("output", "figure", "model_path") if summary[key])
     return "\n".join([*lines, f"Wrote {files}."])

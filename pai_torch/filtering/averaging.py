@@ -1,4 +1,7 @@
-"""Posterior samples of a structural model's few parameters, by adaptive importance sampling in batches."""
+"""The posterior of a structural model's few parameters.
+
+Maximum likelihood often puts a variance at zero, which claims a certainty that the data do not give.
+"""
 
 import torch
 from torch import Tensor
@@ -7,29 +10,51 @@ from pai_torch.core.devices import create_generator, generate_stratified_normal
 from pai_torch.core.resampling import compute_effective_sample_size, resample_systematic
 from pai_torch.filtering.kalman import compute_log_likelihood
 from pai_torch.filtering.parameters import ParameterSpace
+from pai_torch.filtering.search import LossSearch
 from pai_torch.filtering.structural import StructuralModel
 
 _NUM_PROPOSALS, _MIN_EFFECTIVE_SAMPLE_SIZE, _MAX_NUM_ROUNDS = 384, 32, 12
+_MAX_NUM_ITERATIONS = 500
 
 
-def sample_parameters(
-    structure: StructuralModel, y: Tensor, times: Tensor, num_samples: int, device: str | torch.device
-) -> dict[str, Tensor] | None:
-    """Return (num_samples, ...) values of the parameters of None, or None if the proposal does not converge."""
-    space = ParameterSpace(structure.guess_parameters(y, times))
-    size = len(space.origin)
-    noise, mean, root = generate_stratified_normal(_NUM_PROPOSALS, size), space.origin, 2 * torch.eye(size).double()
-    for _ in range(_MAX_NUM_ROUNDS):
-        positions = mean + noise @ root.T
-        model = structure.build_state_space_model(times, **space.compute_values(positions))
-        log_densities = compute_log_likelihood(model, y, device=device) + space.compute_log_prior(positions)
-        log_weights = (log_densities + noise.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-        if compute_effective_sample_size(log_weights) >= 2 * _MIN_EFFECTIVE_SAMPLE_SIZE:
-            break
-        # Clipping the largest weights keeps the next proposal from collapsing onto one point.
-        weights = log_weights.clamp(max=log_weights.topk(_MIN_EFFECTIVE_SAMPLE_SIZE // 2).values[-1]).softmax(0)
-        mean, root = weights @ positions, torch.linalg.cholesky(1.5 * positions.T.cov(aweights=weights))
-    if not compute_effective_sample_size(log_weights) >= _MIN_EFFECTIVE_SAMPLE_SIZE:
-        return None
-    indices = resample_systematic(log_weights[None], create_generator(0, log_weights.device), num_samples)[0]
-    return space.compute_values(positions[indices])
+class ParameterPosterior:
+    """The density is over the coordinates of `ParameterSpace`, in which a std is logarithmic."""
+
+    def __init__(self, structure: StructuralModel, y: Tensor, times: Tensor, device: str | torch.device) -> None:
+        self._structure, self._y, self._times, self._device = structure, y, times, device
+        self._space = ParameterSpace(structure.guess_parameters(y, times))
+
+    def find_mode(self) -> tuple[dict[str, Tensor], bool]:
+        """Return the parameters, and whether the search converged. A std lies about one standard error from zero."""
+        search = LossSearch(lambda x: -self._compute_log_density(x), self._space, _MAX_NUM_ITERATIONS)
+        position, _, converged = search.find_minimum()
+        return self._space.compute_values(torch.from_numpy(position)), converged
+
+    def sample(self, num_samples: int) -> dict[str, Tensor] | None:
+        """Return (num_samples, ...) values by adaptive importance sampling, or None if that does not converge."""
+        mean, size = self._space.origin, len(self._space.origin)
+        noise, root = generate_stratified_normal(_NUM_PROPOSALS, size), 2 * torch.eye(size).double()
+        for _ in range(_MAX_NUM_ROUNDS):
+            positions = mean + noise @ root.T
+            log_weights = self._compute_log_density(positions) + noise.square().sum(-1) / 2
+            # A negative coordinate gives the same std as a positive one.
+            is_valid = log_weights.isfinite() & (positions[:, self._space.scale_indices] > 0).all(1)
+            log_weights = log_weights.where(is_valid, -torch.inf)
+            if compute_effective_sample_size(log_weights) >= 2 * _MIN_EFFECTIVE_SAMPLE_SIZE:
+                break
+            # Clipping the largest weights keeps the next proposal from collapsing onto one point.
+            weights = log_weights.clamp(max=log_weights.topk(_MIN_EFFECTIVE_SAMPLE_SIZE // 2).values[-1]).softmax(0)
+            mean, (root, status) = (
+                weights @ positions,
+                torch.linalg.cholesky_ex(1.5 * positions.T.cov(aweights=weights)),
+            )
+            if status:
+                break
+        if not compute_effective_sample_size(log_weights) >= _MIN_EFFECTIVE_SAMPLE_SIZE:
+            return None
+        indices = resample_systematic(log_weights[None], create_generator(0, log_weights.device), num_samples)[0]
+        return self._space.compute_values(positions[indices])
+
+    def _compute_log_density(self, positions: Tensor) -> Tensor:
+        model = self._structure.build_state_space_model(self._times, **self._space.compute_values(positions))
+        return compute_log_likelihood(model, self._y, device=self._device) + self._space.compute_log_prior(positions)

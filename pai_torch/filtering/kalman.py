@@ -142,10 +142,9 @@ def _run_solver[Result: KalmanFilterResult](result_type: type[Result], system: S
         )
     assert solution.filtered is not None
     variances = solution.filtered.covariances.diagonal(0, -2, -1).clamp_(min=0)
-    if solution.smoothed is not None:
-        smoothed_variances = solution.smoothed.covariances.diagonal(0, -2, -1)
-        if torch.sub(smoothed_variances, variances, alpha=_MIN_VARIANCE_FRACTION).min() < 0:
-            solution = solution._replace(smoothed=_smooth_by_roots(system, solution.filtered))
+    smoothed_variances = variances if solution.smoothed is None else solution.smoothed.covariances.diagonal(0, -2, -1)
+    if (smoothed_variances < _MIN_VARIANCE_FRACTION * variances).any():
+        solution = solution._replace(smoothed=_smooth_by_roots(system, solution.filtered))
     log_likelihood = log_likelihood if differentiable is None else differentiable
     return result_type(layout.restore(log_likelihood), system, solution, prior_root, posterior, layout)
 

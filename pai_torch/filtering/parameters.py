@@ -46,7 +46,7 @@ class ParameterSpace:
         is_scale = torch.zeros_like(self.origin, dtype=torch.bool)
         is_scale[self.scale_indices] = True
         half_cauchy = position.cosh().log() - ((_LINEAR_FRACTION * position.sinh() / 3) ** 2).log1p()
-        return torch.where(is_scale, half_cauchy.where(position > 0, -torch.inf), -2 * position.cosh().log()).sum(-1)
+        return torch.where(is_scale, half_cauchy, -2 * position.cosh().log()).sum(-1)
 
 
 def compute_scale_coordinate(fraction: float) -> float:

@@ -28,7 +28,7 @@ _MAX_NUM_STORED_VALUES, _MAX_NUM_PAIR_VALUES = 2**28, 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class ParticleResult(NonlinearResult):
-    """`converged` says whether `effective_sample_size` stayed at 10 or more. `samples` is (sample, ..., time, state)."""
+    """`converged` means that `effective_sample_size` never fell under 10. `samples` is (sample, ..., time, state)."""
 
     effective_sample_size: Tensor
     num_particles: int

@@ -143,7 +143,7 @@ def build_constant_velocity(num_dimensions: int = 2, acceleration_std: Parameter
 
 
 def build_seasonal(period: float, seasonal_std: Parameter = None, num_harmonics: int | None = None) -> StructuralModel:
-    """A drifting cycle: one effect for each step, or else `num_harmonics` sinusoids, which allow any period and times."""
+    """A drifting cycle: one effect for each step, or `num_harmonics` sinusoids, which allow any period and times."""
     if not 0 < period < math.inf:
         raise InputError(f"period must be positive and finite, got {period}")
     if num_harmonics is not None:

@@ -1,5 +1,7 @@
 """The choice of a Kalman solver for the shape of a system."""
 
+import math
+
 import torch
 
 from pai_torch.filtering.arguments import can_inspect_values
@@ -10,7 +12,8 @@ from pai_torch.filtering.system import Solution, System
 _MAX_NUM_STEPWISE_STEPS, _MAX_NUM_STEPWISE_SERIES = 1000, 16
 # From this size of state plus observation, one step's LAPACK calls outweigh the Python around them.
 _MIN_STEPWISE_SIZE = 28
-_MIN_BLOCK_LENGTH, _MIN_NUM_BLOCKS = 4, 4
+_MIN_NUM_BLOCKS = 4
+_MAX_NUM_CPU_LANES, _NUM_CACHED_VALUES = 4096, 2**17
 
 
 def solve_system(system: System, num_passes: int) -> Solution:
@@ -24,8 +27,9 @@ def solve_system(system: System, num_passes: int) -> Solution:
         if solution is not None:
             return solution
     # On a CPU, one step of all blocks should fit in the cache.
-    num_lanes = min(4096, 2**17 // state_size**2) if is_cpu else 2**23 // state_size**2
-    num_blocks = min(num_steps // _MIN_BLOCK_LENGTH, num_lanes // num_series)
+    num_lanes = min(_MAX_NUM_CPU_LANES, _NUM_CACHED_VALUES // state_size**2) if is_cpu else 2**23 // state_size**2
+    min_length = min(max(math.isqrt(num_steps) // 3, 4), 16)
+    num_blocks = min(num_steps // min_length, num_lanes // num_series)
     if num_blocks >= _MIN_NUM_BLOCKS:
         solution = solve_in_blocks(system, -(-num_steps // num_blocks), num_passes)
         if solution is not None:

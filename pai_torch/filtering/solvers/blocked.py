@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pai_torch.filtering.arguments import can_inspect_values
 from pai_torch.filtering.backward import Elements, scan_backward, scan_elements
-from pai_torch.filtering.factors import factor_ldl, mask_covariance
+from pai_torch.filtering.solvers.decorrelation import decorrelate_observations
 from pai_torch.filtering.solvers.lanes import allocate_like, multiply, transpose
 from pai_torch.filtering.system import Moments, Solution, System, pad_columns
 
@@ -34,7 +34,7 @@ class _Update(NamedTuple):
 
 def solve_in_blocks(system: System, block_length: int, num_passes: int) -> Solution | None:
     """Return None if the blocks do not join, as when an observation has no variance given the preceding state."""
-    blocks = _Blocks(system, block_length)
+    blocks = _Blocks(system, block_length, is_differentiable=not num_passes)
     size, num_columns = system.initial_means.shape[-2:]
     means = system.initial_means.expand(blocks.num_series, -1, -1, -1)
     start = Moments(means, means.new_zeros(blocks.num_series, 1, size, size))
@@ -75,7 +75,9 @@ def solve_in_blocks(system: System, block_length: int, num_passes: int) -> Solut
 class _Blocks:
     """The state passed between steps lacks the transition noise, which is added on entering the next step."""
 
-    def __init__(self, system: System, block_length: int) -> None:
+    def __init__(self, system: System, block_length: int, *, is_differentiable: bool) -> None:
+        # Updating in place saves allocations, and with them page faults and cache misses.
+        self._add_product = torch.addcmul if is_differentiable else Tensor.addcmul_
         self.num_series, self._num_steps = system.observations.shape[:2]
         self.num_blocks, self._length = -(-self._num_steps // block_length), block_length
         self._size, self._example = system.transition_matrix.shape[-1], system.observations
@@ -85,7 +87,7 @@ class _Blocks:
         first = system.initial_covariance.expand(self.num_series, -1, -1, -1)
         self._entry_noise = torch.cat([first, noise[:, block_length - 1 : -1 : block_length]], 1)
         self._noises = [_convert_to_lanes(self._entry_noise), *self._split(system.transition_covariance)[:-1]]
-        design, variances, y = _decorrelate_observations(system)
+        design, variances, y = decorrelate_observations(system)
         # A missing or padded observation needs a positive variance, to keep its zero precision from being 0 / 0.
         rows = [self._split(design), self._split(variances.where(system.is_observed, 1.0), padding=1.0), self._split(y)]
         rows.append(self._split(system.is_observed.to(y.dtype)))
@@ -102,9 +104,9 @@ class _Blocks:
                 residual = pad_columns(y, means.shape[1], -2) - multiply(design, means)
                 means = torch.addcmul(means, gain, residual)
                 # Joseph's form: the second update is zero but for the rounding error of the first.
-                covariance = torch.addcmul(covariance, gain, cross, value=-1)
+                covariance = self._add_product(covariance, gain, cross, value=-1)
                 error = torch.addcmul(multiply(covariance, column), gain, variance, value=-1)
-                covariance = torch.addcmul(covariance, error, transpose(gain), value=-1)
+                covariance = self._add_product(covariance, error, transpose(gain), value=-1)
                 updates.append(_Update(design, gain, residual, precision))
             record_step(updates, Moments(means, covariance))
             means = multiply(transition, means)
@@ -124,21 +126,21 @@ class _Blocks:
             for design, gain, residual, precision in reversed(history[index]):
                 column, gain_row = transpose(design), transpose(gain)
                 score = torch.addcmul(score, column, residual * precision - multiply(gain_row, score))
-                information = torch.addcmul(information, multiply(information, gain), design, value=-1)
-                information = torch.addcmul(information, column, precision * design - multiply(gain_row, information))
+                information.addcmul_(multiply(information, gain), design, value=-1)
+                information.addcmul_(column, precision * design - multiply(gain_row, information))
         return smoothed
 
     def reduce_to_elements(self, num_columns: int) -> Elements:
         """Return (A, b, C, η, J): from z, a block ends at N(A z + b, C), with log-likelihood ηᵀz − zᵀJz / 2."""
         size, num_lanes = self._size, self.num_series * self.num_blocks
         means = torch.eye(num_columns + size).to(self._example)[num_columns:, :, None].expand(-1, -1, num_lanes)
-        products = torch.zeros_like(means)
+        products = means.new_zeros(means.shape)
 
         def accumulate(updates: list[_Update], _: Moments) -> None:
             nonlocal products
             for update in updates:
                 weighted = transpose(update.residual[:, num_columns:]) * update.precision
-                products = torch.addcmul(products, weighted, update.residual)
+                products = self._add_product(products, weighted, update.residual)
 
         end = self.filter(Moments(means, means.new_zeros(size, size, 1)), accumulate)
         means, covariance, products = map(self._convert_from_lanes, (*end, products))
@@ -155,8 +157,12 @@ class _Blocks:
         return bool(is_close.all() and ((covariances - start.covariances[:, 1:]).abs() <= 1e-7 * stds * stds.mT).all())
 
     def allocate_moments(self, num_columns: int) -> Moments:
-        shape = self.num_series * self.num_blocks, self._length, self._size
-        return Moments(*(allocate_like(self._example, (*shape, width)) for width in (num_columns, self._size)))
+        """Return (lane, step, row, column) tensors. With one block, time need not be the inner axis in memory."""
+        shape = self.num_series * self.num_blocks, self._length
+        if self.num_blocks > 1:
+            return Moments(*(allocate_like(self._example, (*shape, self._size, x)) for x in (num_columns, self._size)))
+        arrays = (allocate_like(self._example, (*shape[::-1], self._size, x)) for x in (num_columns, self._size))
+        return Moments(*(x.transpose(0, 1) for x in arrays))
 
     def join_moments(self, moments: Moments) -> Moments:
         return Moments(*(x.view(self.num_series, -1, *x.shape[2:])[:, : self._num_steps] for x in moments))
@@ -200,10 +206,11 @@ def _store_smoothed_moments(
         reduction = multiply(multiply(covariance, information), covariance)
         _store_moments(destination, index, Moments(multiply(covariance, score) + means, covariance - reduction))
         return
-    covariance = covariance.contiguous()
-    products = torch.cat([information, transpose(score)]).permute(2, 0, 1).contiguous() @ covariance.mT
-    torch.add(means, products[:, len(score) :].mT, out=destination.means[:, index])
-    half = torch.baddbmm(covariance, covariance, products[:, : len(score)], beta=0.5, alpha=-0.5)
+    covariance, score, information = (
+        x.contiguous() for x in (covariance, score.permute(2, 0, 1), information.permute(2, 0, 1))
+    )
+    torch.add(means, covariance @ score, out=destination.means[:, index])
+    half = torch.baddbmm(covariance, covariance @ information.mT, covariance.mT, beta=0.5, alpha=-0.5)
     torch.add(half, half.mT, out=destination.covariances[:, index])
 
 
@@ -219,23 +226,3 @@ def _combine_elements(first: Elements, second: Elements) -> Elements:
         right @ eta2 - right_information @ b1 + eta1,
         right_information @ a1 + j1,
     )
-
-
-def _decorrelate_observations(system: System) -> tuple[Tensor, Tensor, Tensor]:
-    """Return L⁻¹ H, D and L⁻¹ y, where L D Lᵀ is the covariance of each step's observed entries."""
-    design, covariance, y = system.observation_matrix, system.observation_covariance, system.observations
-    if y.shape[2] == 1:
-        return design, covariance, y
-    is_inspectable = can_inspect_values()
-    if is_inspectable and not covariance.requires_grad and not covariance.tril(-1).any():
-        return design, covariance.diagonal(0, -2, -1)[..., None], y
-    if not is_inspectable or (system.is_observed != system.is_observed[:, :, :1]).any():
-        covariance = mask_covariance(covariance, system.is_observed)
-    lower, variances = factor_ldl(covariance)
-    rows = [list(x.unbind(2)) for x in (design, y)]
-    for row in range(1, y.shape[2]):
-        for column in range(row):
-            for values in rows:
-                values[row] = values[row] - lower[:, :, row, column, None] * values[column]
-    design, y = (torch.stack(torch.broadcast_tensors(*values), 2) for values in rows)
-    return design, variances[..., None], y
