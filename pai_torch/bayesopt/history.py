@@ -1,7 +1,7 @@
 """The surrogates of a list of trials."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -33,11 +33,11 @@ class History:
         warm_starts: Mapping[str, WarmStart],
         device: torch.device,
     ) -> None:
-        self._space, self._outcomes, self._noisy, self._device = space, outcomes, noisy, device
+        self._space, self._outcomes, self._noisy = space, outcomes, noisy
         self.warm_starts = dict(warm_starts)
-        self._is_failed, self._all_points = np.isnan(values[:, 0]), space.compute_features(rows, device)
-        self.rows, self.values = rows[~self._is_failed], values[~self._is_failed]
-        self.points = self._all_points[~self._is_failed]
+        is_failed = np.isnan(values[:, 0])
+        self.rows, self.values = rows[~is_failed], values[~is_failed]
+        self.points, self._failed_points = (space.compute_features(x, device) for x in (self.rows, rows[is_failed]))
 
     @cached_property
     def surrogates(self) -> list[Surrogate]:
@@ -46,7 +46,13 @@ class History:
         for column, values in enumerate(self.values.T):
             warp = outcomes.num_objectives == 1 and column == 0 and column not in outcomes.constraint_columns
             sign = outcomes.signs[column] if column < outcomes.num_objectives else 1.0
-            surrogates.append(self._fit(str(column), self.points, values, sign, warp, self._resolve_noisy(values)))
+            fit, noisy = partial(self._fit, str(column), self.points, values, sign, warp), self._resolve_noisy(values)
+            surrogate = fit(noisy)
+            if noisy is None and surrogate.is_noisy:
+                # The prior that tests for noise favors little of it, and would make the intervals too narrow.
+                self.warm_starts.setdefault(f"{column}/True", surrogate.warm_start)
+                surrogate = fit(True)
+            surrogates.append(surrogate)
         return surrogates
 
     def estimate_values(self) -> Array:
@@ -62,10 +68,9 @@ class History:
         objectives = self.surrogates[: outcomes.num_objectives]
         constraints = [self.surrogates[column] for column in outcomes.constraint_columns]
         bounds = list(outcomes.bounds)
-        if self._is_failed.any():
-            failed_points = self._all_points[self._is_failed]
+        if len(self._failed_points):
             objectives = [
-                x.add_observations(failed_points, float(x.observations.targets.min()), _FAILURE_NOISE_VARIANCE)
+                x.add_observations(self._failed_points, float(x.observations.targets.min()), _FAILURE_NOISE_VARIANCE)
                 for x in objectives
             ]
             constraints.append(self._failure_surrogate)
@@ -82,8 +87,8 @@ class History:
     @cached_property
     def _failure_surrogate(self) -> Surrogate:
         # As in every surrogate, the completed trials come first.
-        points = torch.cat([self.points, self._all_points[self._is_failed]])
-        return self._fit("failure", points, np.sort(self._is_failed).astype(float), 1.0, False, None)
+        indicators = np.repeat([0.0, 1.0], [len(self.points), len(self._failed_points)])
+        return self._fit("failure", torch.cat([self.points, self._failed_points]), indicators, 1.0, False, None)
 
     def _resolve_noisy(self, values: Array) -> bool | None:
         if self._noisy is not None:

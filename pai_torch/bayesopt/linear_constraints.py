@@ -72,7 +72,7 @@ class Polytope:
     def check_row(self, row: Array) -> None:
         is_measured = (self.lowers == self.uppers) & self.matrix[:, ~self._box.is_discrete].any(1)
         is_violated = np.abs(self._compute_residuals(row)) > np.where(is_measured, _MEASURED_TOLERANCE, 1e-8)
-        for index in np.flatnonzero(is_violated):
+        for index in np.flatnonzero(is_violated).tolist():
             total = self.matrix[index] @ row * self._scales[index]
             raise InputError(f"the setting violates {self._constraints[index]}: the sum is {total:.10g}")
 

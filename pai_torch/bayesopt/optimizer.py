@@ -12,23 +12,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pai_torch.bayesopt.acquisition import (
-    ACQUISITION_NAMES,
-    AcquisitionProblem,
-    build_acquisition,
-    select_by_thompson_sampling,
-)
+from pai_torch.bayesopt.acquisition import ACQUISITION_NAMES, AcquisitionProblem, build_acquisition
 from pai_torch.bayesopt.box import Array
 from pai_torch.bayesopt.description import describe_arguments, parse_arguments
 from pai_torch.bayesopt.history import History
 from pai_torch.bayesopt.linear_constraints import LinearConstraint
 from pai_torch.bayesopt.outcomes import OutcomeConstraint, Outcomes
 from pai_torch.bayesopt.parameters import Parameter
-from pai_torch.bayesopt.search import generate_candidates, rank_candidates
+from pai_torch.bayesopt.selection import Selector
 from pai_torch.bayesopt.space import SearchSpace
 from pai_torch.bayesopt.surrogate import WarmStart
 from pai_torch.bayesopt.trials import NoFeasibleTrialError, Params, Recommendation, SpaceExhaustedError, Trial
-from pai_torch.core.devices import create_generator, get_float64_device, resolve_device
+from pai_torch.core.devices import get_float64_device, resolve_device
 from pai_torch.core.errors import InputError
 from pai_torch.core.progress import track_progress
 from pai_torch.core.seeding import derive_seed
@@ -38,8 +33,8 @@ type ExceptionTypes = type[Exception] | tuple[type[Exception], ...]
 
 MAX_NUM_TRIALS = 3000
 _NUM_BEST_ROWS = 4
-_NUM_FALLBACK_ROWS = 200_000
-_NUM_INITIAL = (4, 1)
+# Selecting the best of many estimates also selects the GP's errors. Without this factor, 90% intervals cover about 80%.
+_SELECTION_WIDENING = 1.3
 
 
 class BayesianOptimizer:
@@ -83,12 +78,11 @@ class BayesianOptimizer:
             raise InputError(f"acquisition must be one of {names} for these objectives, got {acquisition!r}")
         if not (noisy is None or isinstance(noisy, bool)):
             raise InputError(f"noisy must be a Boolean or None, got {noisy!r}")
-        self.num_initial_trials = (
-            _NUM_INITIAL[0] + _NUM_INITIAL[1] * len(space) if num_initial_trials is None else num_initial_trials
-        )
+        self.num_initial_trials = 4 + len(space) if num_initial_trials is None else num_initial_trials
         check_count(self.num_initial_trials, "num_initial_trials")
         check_seed(seed)
-        self.acquisition, self.noisy, self.seed = acquisition, noisy, secrets.randbits(63) if seed is None else seed
+        self.acquisition, self.noisy = acquisition, noisy
+        self.seed = secrets.randbits(63) if seed is None else int(seed)
         self.reference_point = None if reference_point is None else self.outcomes.parse_reference_point(reference_point)
         self._device = get_float64_device(resolve_device(device))
         self._rows, self._values = np.empty((0, len(space))), np.empty((0, len(self.outcomes.names)))
@@ -100,11 +94,15 @@ class BayesianOptimizer:
         """Return a new pending trial. It accounts for the other pending trials, and differs from all earlier ones."""
         self._check_capacity(1)
         generator = np.random.default_rng(derive_seed(self.seed, len(self._rows)))
-        is_initial = len(self._rows) < self.num_initial_trials or len(self._get_history().rows) < 2
-        params = self.space.decode(self._select_initial_row(generator) if is_initial else self._select_row(generator))
-        # Only `ask` advances the warm starts, so reading a result does not change later suggestions.
-        self._warm_starts = self._warm_starts if is_initial else dict(self._get_history().warm_starts)
-        return self._append([self.space.encode(params)], [None])[0]
+        selector = Selector(self.space, self._rows, bool(self.noisy), generator)
+        if len(self._rows) < self.num_initial_trials or len(self._get_history().rows) < 2:
+            row = selector.select_from_design(self.seed)
+        else:
+            problem = self._build_problem()
+            row = selector.select_by_acquisition(problem, self.acquisition, self._find_best_rows(problem, generator))
+            # Only `ask` advances the warm starts, so reading a result does not change later suggestions.
+            self._warm_starts = dict(self._get_history().warm_starts)
+        return self.add_pending_trial(self.space.decode(row))
 
     def ask_batch(self, num_trials: int) -> list[Trial]:
         """Return trials to run in parallel. They are fewer than `num_trials` if the space has no more settings."""
@@ -175,10 +173,7 @@ class BayesianOptimizer:
     def add_trials(self, data: pd.DataFrame | Iterable[Mapping[str, Any]]) -> list[Trial]:
         """Record earlier data, all rows or none. A row has the parameters and the outcomes, and may have a "status"."""
         rows, results = [], []
-        pairs = (
-            zip(data.index, data.to_dict("records"), strict=True) if isinstance(data, pd.DataFrame) else enumerate(data)
-        )
-        for label, record in pairs:
+        for label, record in _label_records(data):
             try:
                 rows.append(self.space.encode({name: record[name] for name in self.space.parameters if name in record}))
                 is_pending = "status" not in self.space.parameters and record.get("status") == "pending"
@@ -226,8 +221,10 @@ class BayesianOptimizer:
         index = indices[self.outcomes.compute_gains(values[indices]).argmax()]
         trial = self._build_trial(int(np.flatnonzero(~np.isnan(self._values[:, 0]))[index]))
         if self.noisy is False or not history.surrogates[0].is_noisy:
-            return Recommendation(trial, *[float(values[index, 0])] * 3, is_noisy=False)  # type: ignore[misc]
-        value, lower, upper = history.surrogates[0].predict(history.points[index, None], probability)[:, 0].tolist()
+            value = float(values[index, 0])
+            return Recommendation(trial, value, value, value, is_noisy=False)
+        prediction = history.surrogates[0].predict(history.points[index, None], probability, _SELECTION_WIDENING)
+        value, lower, upper = prediction[:, 0].tolist()
         return Recommendation(trial, value, lower, upper, is_noisy=True)
 
     def predict(self, settings: Iterable[Mapping[str, Any]], probability: float = 0.9) -> pd.DataFrame:
@@ -235,9 +232,7 @@ class BayesianOptimizer:
         check_probability(probability, "probability")
         points, columns = self._encode_settings(settings), dict[str, Array]()
         for name, surrogate in zip(self.outcomes.names, self._get_history().surrogates, strict=True):
-            columns |= zip(
-                (name, f"{name}_lower", f"{name}_upper"), surrogate.predict(points, probability), strict=True
-            )
+            columns[name], columns[f"{name}_lower"], columns[f"{name}_upper"] = surrogate.predict(points, probability)
         return pd.DataFrame(columns)
 
     @torch.no_grad()
@@ -250,11 +245,11 @@ class BayesianOptimizer:
     def to_frame(self) -> pd.DataFrame:
         """Return one row for each trial, with its status, parameters and outcomes. `add_trials` reads it."""
         records = [{"status": trial.status, **trial.params, **trial.outcomes} for trial in self.trials]
-        frame = pd.DataFrame(
-            records, columns=list(dict.fromkeys(["status", *self.space.parameters, *self.outcomes.names]))
-        )
+        columns = dict.fromkeys(["status", *self.space.parameters, *self.outcomes.names])
+        frame = pd.DataFrame(records, columns=list(columns))
         for name, parameter in self.space.parameters.items():
             if None in getattr(parameter, "choices", ()):
+                # pandas would turn None into NaN.
                 frame[name] = pd.Series([record[name] for record in records], dtype=object)
         return frame
 
@@ -306,8 +301,7 @@ class BayesianOptimizer:
     def _encode_settings(self, settings: Iterable[Mapping[str, Any]]) -> torch.Tensor:
         if not len(self._get_history().rows):
             raise InputError("a prediction needs at least one completed trial")
-        records = settings.to_dict("records") if isinstance(settings, pd.DataFrame) else settings
-        if not (rows := [self.space.encode(params, check_constraints=False) for params in records]):
+        if not (rows := [self.space.encode(x, check_constraints=False) for _, x in _label_records(settings)]):
             raise InputError("settings is empty")
         return self.space.compute_features(np.array(rows), self._device)
 
@@ -315,51 +309,13 @@ class BayesianOptimizer:
         pending_points = self.space.compute_features(self._rows[self._is_pending], self._device)
         return self._get_history().build_problem(pending_points, self.reference_point)
 
-    def _select_initial_row(self, generator: np.random.Generator) -> Array:
-        engine = torch.quasirandom.SobolEngine(len(self.space.parameters), scramble=True, seed=self.seed)
-        coordinates = engine.draw(len(self._rows) + 1, dtype=torch.float64)[-1:].numpy()
-        row = self._find_untried(self.space.build_rows(coordinates, generator, spread=True))
-        row = self._find_any_untried(generator) if row is None else row
-        return self.space.sample_rows(_NUM_FALLBACK_ROWS, generator)[0] if row is None else row
-
-    def _select_row(self, generator: np.random.Generator) -> Array:
-        problem = self._build_problem()
-        values = problem.estimate_values()
-        order = problem.compute_ranking(values).argsort(descending=True)[:_NUM_BEST_ROWS].cpu().numpy()
-        best_rows = self._get_history().rows[order]
+    def _find_best_rows(self, problem: AcquisitionProblem, generator: np.random.Generator) -> Array:
+        """Return the rows around which the search for the next setting is densest."""
         if self.outcomes.num_objectives > 1 and (front := self.outcomes.find_pareto_front(self._values)):
-            best_rows = generator.permutation(self._rows[front])
-        rows = generate_candidates(self.space, best_rows, generator)
-        name, may_repeat = self.acquisition, False
-        if self._find_untried(rows) is None:
-            row = self._find_any_untried(generator)
-            # Expected improvement is zero at a tried setting, so UCB selects the one to repeat.
-            rows, name, may_repeat = (rows, "ucb", True) if row is None else (np.vstack([rows, row]), name, False)
-        if name == "thompson":
-            rows = rows[self.space.find_untried(rows, self._rows)]
-            sample_generator = create_generator(int(generator.integers(2**63)), torch.device("cpu"))
-            points = self.space.compute_features(rows, self._device)
-            return rows[select_by_thompson_sampling(problem, points, sample_generator)]
-        rows = rank_candidates(self.space, build_acquisition(problem, name), rows, generator, self._device)
-        row = None if may_repeat else self._find_untried(rows)
-        return rows[0] if row is None else row
+            return generator.permutation(self._rows[front])
+        order = problem.compute_ranking(problem.estimate_values()).argsort(descending=True)
+        return self._get_history().rows[order[:_NUM_BEST_ROWS].tolist()]
 
-    def _find_untried(self, rows: Array) -> Array | None:
-        """Return the first of `rows` that is not a trial."""
-        for start in range(0, len(rows), 32):
-            block = rows[start : start + 32]
-            if (is_untried := self.space.find_untried(block, self._rows)).any():
-                return block[is_untried.argmax()]
-        return None
 
-    def _find_any_untried(self, generator: np.random.Generator) -> Array | None:
-        """Return an untried row. If there is none, return None where a repetition is useful, and raise otherwise."""
-        for num_rows in (256, _NUM_FALLBACK_ROWS if self.space.box.num_settings <= _NUM_FALLBACK_ROWS else 10_000):
-            if (row := self._find_untried(rows := self.space.sample_rows(num_rows, generator))) is not None:
-                return row
-        if self.noisy and len(rows):
-            return None
-        raise SpaceExhaustedError(
-            f"the space is exhausted: no setting was found beyond the {len(self._rows):,} that are tried or pending; "
-            "set noisy to true to repeat settings"
-        )
+def _label_records(data: pd.DataFrame | Iterable[Mapping[str, Any]]) -> Iterable[tuple[Any, Mapping[str, Any]]]:
+    return zip(data.index, data.to_dict("records"), strict=True) if isinstance(data, pd.DataFrame) else enumerate(data)

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _MAX_MAGNITUDE, _MAX_NUM_STEPS = 1e100, 10**15
 
 
 def is_finite_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and bool(abs(cast(float, value)) < math.inf)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ def rank_candidates(
 ) -> Array:
     """Improve on `rows` by mutation and then by gradient steps, and return all evaluated rows, the best first."""
 
-    @torch.inference_mode()
+    # Inference mode would leave tensors in BoTorch's global cache of constants that break later backward passes.
+    @torch.no_grad()
     def evaluate(candidates: Array) -> Array:
         if not len(candidates):
             return np.empty(0)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import Any, Self
 
 import numpy as np
@@ -25,10 +26,12 @@ type WarmStart = dict[str, Any]
 MIN_NOISE_VARIANCE = 1e-9
 _NOISE_THRESHOLD = 1e-3
 # The center and the standard deviation of the log noise variance's Gaussian prior, for each value of `noisy`.
-_NOISE_PRIORS = {None: (-7.0, 4.0), True: (-2.5, 2.0), False: (-12.0, 4.0)}
-_PRIOR_STDS = {"log_length_scales": 1.0, "log_variance": 1.5, "raw_constant": 1.0, "warp_strength": 2.0}
-_LENGTH_SCALE, _WARP_STRENGTH, _CONSTANT = 0.3, 0.5, 0.0
-_TOLERANCE = 0.1
+_NOISE_PRIORS = {None: (-7.0, 4.0), True: (-2.5, 1.5), False: (-12.0, 4.0)}
+_PRIOR_STDS = {"log_length_scales": 0.7, "log_variance": 1.5, "raw_constant": 1.0, "warp_strength": 2.0}
+# The centers of priors. Length scales are in the unit cube, and grow with the square root of its dimension.
+_LENGTH_SCALE, _CATEGORICAL_LENGTH_SCALE, _WARP_STRENGTH = 0.15, 1.0, 0.5
+# In nats.
+_TOLERANCE, _TOLERANCE_PER_POINT = 0.1, 0.003
 # A warm start can stay in a local optimum, so the search restarts whenever the data have grown by this factor.
 _RESTART_GROWTH = 1.3
 
@@ -79,12 +82,12 @@ class Surrogate:
         )
         return replace(self, observations=observations)
 
-    def predict(self, points: Tensor, probability: float) -> Array:
+    def predict(self, points: Tensor, probability: float, widening: float = 1.0) -> Array:
         """Return the posterior median of the noise-free outcome and its central interval, with shape (3, point)."""
         means, variances = self.posterior.compute_marginals(self.prior, points)
         # Fitted hyperparameters make the variances too small, by the same factor as in GPRegressor.
         inflation = 1 + 1.5 * len(self.warm_start["position"]) / len(self.observations)
-        half_widths = (inflation * variances).sqrt() * float(torch.special.ndtri(torch.tensor((1 + probability) / 2)))
+        half_widths = widening * NormalDist().inv_cdf((1 + probability) / 2) * (inflation * variances).sqrt()
         bounds = np.sort(self.transform.invert(torch.stack([means - half_widths, means + half_widths])), axis=0)
         return np.vstack([self.transform.invert(means), bounds])
 
@@ -127,16 +130,17 @@ def fit_surrogate(
         name = name.rpartition(".")[2]
         precision = _PRIOR_STDS.get(name, _NOISE_PRIORS[noisy][1]) ** -2
         curvatures = {"raw_constant": 1.0, "log_noise_variance": len(points) / 30}
-        return precision, curvatures.get(name, len(points) ** 0.5)
+        return precision, curvatures.get(name, max(len(points) ** 0.5, len(points) / 6))
 
     search = HyperparameterSearch(prior, describe, max_distance=15)
     num_restart_points = len(points)
     if warm_start and len(points) < _RESTART_GROWTH * warm_start["num_restart_points"]:
         search.restore_state(warm_start)
         num_restart_points = warm_start["num_restart_points"]
+    # Equal values would fit a prior variance of zero, which ends the exploration.
     if worst != best:
-        # Equal values would fit a prior variance of zero, which ends the exploration.
-        search.minimize(compute_warped_loss, _TOLERANCE, 1 if num_restart_points < len(points) else 2)
+        tolerance = max(_TOLERANCE, _TOLERANCE_PER_POINT * len(points))
+        search.minimize(compute_warped_loss, tolerance, 1 if num_restart_points < len(points) else 2)
     state = {**search.export_state(), "num_restart_points": num_restart_points}
     prior.requires_grad_(False)
     targets, _, center, scale = warp_targets()
@@ -147,11 +151,11 @@ def fit_surrogate(
 
 def _build_prior(space: SearchSpace, noisy: bool | None, warp: bool) -> GPPrior:
     """Return a prior whose hyperparameters are at the centers of their own priors."""
-    length_scales = np.where(space.box.is_categorical, 1.0, _LENGTH_SCALE) * len(space.parameters) ** 0.5
+    length_scales = np.where(space.box.is_categorical, _CATEGORICAL_LENGTH_SCALE, _LENGTH_SCALE)
+    length_scales *= len(space.parameters) ** 0.5
     kernel = SpaceKernel(torch.from_numpy(space.feature_columns), torch.from_numpy(np.log(length_scales)))
     prior = GPPrior(ConstantMean().double(), kernel, MIN_NOISE_VARIANCE)
     prior.log_noise_variance.detach().fill_(_NOISE_PRIORS[noisy][0])
-    prior.mean.raw_constant.detach().fill_(_CONSTANT)
     if warp:
         prior.warp_strength = Parameter(torch.tensor(_WARP_STRENGTH, dtype=torch.float64))
     return prior

@@ -30,7 +30,7 @@ class Study:
     def __init__(self, space_path: Path, table_path: Path, options: TableOptions, overrides: dict[str, Any]) -> None:
         try:
             arguments = parse_arguments(tomllib.loads(space_path.read_text(encoding="utf-8-sig")))
-            self._arguments = {"seed": 0} | arguments | overrides
+            self._arguments: dict[str, Any] = {"seed": 0} | arguments | overrides
             self.empty_optimizer = BayesianOptimizer(**self._arguments)
         except ValueError as error:
             raise InputError(f"{space_path} is not a valid space file: {error}") from None

@@ -19,7 +19,7 @@ def plot_best_so_far(axes: Axes, optimizer: BayesianOptimizer, objective: str | 
     """Draw each trial's objective, the best feasible observation up to it, and a noisy recommendation's interval."""
     outcomes, trials = optimizer.outcomes, optimizer.trials
     column = _find_objective(optimizer, objective)
-    values, numbers = _collect_values(optimizer), np.arange(1, len(trials) + 1)
+    values, numbers = _collect_values(optimizer), np.arange(1.0, len(trials) + 1)
     is_feasible, sign = outcomes.find_feasible(values), outcomes.signs[column]
     _scatter_trials(axes, numbers, values[:, column], is_feasible)
     best = sign * np.fmax.accumulate(np.where(is_feasible, sign * values[:, column], np.nan))
@@ -94,8 +94,8 @@ def plot_slice(
     estimates = optimizer.predict([x | y for y in y_settings for x in x_settings])[outcome].to_numpy()
     mesh = axes.pcolormesh(xs, ys, estimates.reshape(len(ys), len(xs)), shading="nearest")
     axes.figure.colorbar(mesh, ax=axes).set_label(outcome[:_MAX_LABEL_LENGTH], parse_math=False)
-    coordinates = (_locate_trials(optimizer, _get_completed(optimizer), name) for name in (x_name, y_name))
-    axes.scatter(*coordinates, s=14, color="white", edgecolors="black", linewidths=0.6)
+    x_values, y_values = (_locate_trials(optimizer, _get_completed(optimizer), name) for name in (x_name, y_name))
+    axes.scatter(x_values, y_values, s=14, color="white", edgecolors="black", linewidths=0.6)
     axes.set_title("Estimate, and the trials")
 
 
@@ -125,7 +125,7 @@ def build_optimization_figure(optimizer: BayesianOptimizer) -> Figure:
     plot_acquisition(panels["c"], optimizer, names[0])
     panels["c"].sharex(panels["b"])
     if len(names) > 1:
-        plot_slice(panels["d"], optimizer, *names[:2])
+        plot_slice(panels["d"], optimizer, names[0], names[1])
         figure.suptitle("Parameters that are not on an axis are at those of the best trial", fontsize="medium")
     return figure
 
@@ -177,7 +177,8 @@ def _vary_parameter(
         values = list(parameter.choices)
         axis.set_ticks(range(len(values)), [str(x)[:_MAX_LABEL_LENGTH] for x in values], parse_math=False)
     else:
-        grid = (np.geomspace if parameter.log else np.linspace)(parameter.low, parameter.high, num_points)
+        arguments = parameter.low, parameter.high, num_points
+        grid = np.geomspace(*arguments) if parameter.log else np.linspace(*arguments)
         values = sorted(set(map(parameter.decode, grid.tolist())))
         if parameter.log:
             axes.set(**{f"{axis_name}scale": "log"})
