@@ -14,7 +14,7 @@ from pai_torch.io.tables.names import format_names, normalize_name
 
 # In order of preference, for a table with no column of dates.
 _TIME_NAMES = "date", "datetime", "timestamp", "time", "t", "year", "month", "week", "day", "hour", "seconds", "step"
-_COMPACT_DATE = r"(1[89]\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)?"
+_COMPACT_DATE = r"^\s*(1[89]\d\d|20\d\d)(0[1-9]|1[0-2])([0-3]\d)?\s*$"
 # With more repeated times, the table probably holds several series.
 _MAX_REPEATED_FRACTION = 0.1
 
@@ -75,16 +75,20 @@ class SeriesTable:
         return frame.iloc[order], values[order], convert_days(times[order]) if are_dates else times[order]
 
     def _parse_times(self, cells: pd.Series, kind: str) -> tuple[Array, bool]:
-        """Return numbers, and whether they are days since 1970."""
-        if kind != "date":
-            numbers = self.parser.parse_numbers(cells)
-            if not 180_000 < np.nanmedian(numbers) < 21_000_000:
-                return numbers, False
-            fields = pd.Series(format_column(cells), cells.index, "str").str.extract(rf"^\s*{_COMPACT_DATE}\s*$")
-            if fields[0].count() < np.isfinite(numbers).sum():
-                return numbers, False
-            cells = (fields[0] + "-" + fields[1] + "-" + fields[2].fillna("01")).rename(cells.name)
-        return self.parser.parse_dates(cells), True
+        """Return numbers, and whether they are days since 1970. Numbers such as 202401 and 20240131 are dates."""
+        if kind == "date":
+            return self.parser.parse_dates(cells), True
+        numbers = self.parser.parse_numbers(cells)
+        known = numbers[~np.isnan(numbers)]
+        if _get_first_word(cells.name) in ("date", "datetime") and ((known > 10_000) & (known < 80_000)).all():
+            # These are a spreadsheet's serial numbers, and the parser's error says so.
+            return self.parser.parse_dates(cells), True
+        if ((known > 180_000) & (known < 21_000_000)).all():
+            fields = pd.Series(format_column(cells), cells.index, "str").str.extract(_COMPACT_DATE)
+            if fields[0].count() == len(known):
+                texts = fields[0] + "-" + fields[1] + "-" + fields[2].fillna("01")
+                return self.parser.parse_dates(texts.rename(cells.name)), True
+        return numbers, False
 
     def _check_repeats(self, times: Array, *, is_chosen: bool) -> None:
         count = len(times) - len(np.unique(times))
@@ -116,7 +120,11 @@ class SeriesTable:
 def _find_time_column(kinds: dict[str, str]) -> str | None:
     if len(dates := [name for name, kind in kinds.items() if kind == "date"]) > 1:
         raise InputError(f"the columns {format_names(dates)} all hold dates; choose one with --time-column")
-    # A unit may follow the name, as in "time (s)" or "time_s".
-    words = {name: normalize_name(name.replace("_", " ").replace("(", " ")).split()[:1] for name in kinds}
-    named = [name for word in _TIME_NAMES for name, kind in kinds.items() if kind == "number" and words[name] == [word]]
+    numbers = [name for name, kind in kinds.items() if kind == "number"]
+    named = [name for word in _TIME_NAMES for name in numbers if _get_first_word(name) == word]
     return next(iter(dates + named), None)
+
+
+def _get_first_word(name: str) -> str:
+    """A unit may follow a column's name, as in "time (s)" or "time_s"."""
+    return normalize_name(name.replace("_", " ").replace("(", " ")).partition(" ")[0]

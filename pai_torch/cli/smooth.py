@@ -124,10 +124,9 @@ def smooth_series(
 def _build_columns(analysis: SeriesAnalysis, probability: float) -> list[Any]:
     """A time that the data say nothing about, such as in a season that is never observed, has empty cells."""
     distribution = analysis.distribution
-    estimates = distribution.mean, distribution.epistemic_variance.sqrt(), distribution.std
-    estimates = [
-        x.where(distribution.std.isfinite(), np.nan) for x in (*estimates, *distribution.compute_interval(probability))
-    ]
+    moments = distribution.mean, distribution.epistemic_variance.sqrt(), distribution.std
+    bounds, is_known = distribution.compute_interval(probability), distribution.std.isfinite()
+    estimates = [x.where(is_known, np.nan) for x in (*moments, *bounds)]
     return [x.numpy() for x in (*estimates, analysis.innovations, analysis.is_outlier)]
 
 

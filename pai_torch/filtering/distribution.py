@@ -19,7 +19,7 @@ from pai_torch.filtering.system import build_system
 class StateSpaceDistribution(TorchDistribution):
     """The distribution of (num_steps, observation_size) observations. `log_prob` skips those that are NaN."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.independent(constraints.real, 2)
 
     def __init__(
@@ -41,7 +41,7 @@ class StateSpaceDistribution(TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """Simulate series with the global generator, as Pyro expects. The initial state must not be diffuse."""
-        placeholder = self.model.transition_matrix.new_zeros(self.shape(torch.Size(sample_shape)))
+        placeholder = self.model.transition_matrix.new_zeros((*sample_shape, *self.batch_shape, *self.event_shape))
         system, layout = build_system(self.model, placeholder, self.controls, placeholder.device)
         if not can_inspect_values():
             # Pyro's vectorized predictive runs fall back to a loop, where the prior can be checked.

@@ -84,8 +84,8 @@ def forecast_series(
     y = convert_sequence(observations, "observations", None, allow_missing=True)
     padded = torch.nn.functional.pad(y, (0, 0, 0, num_steps), value=torch.nan)
     result, future = run_kalman_smoother(model, padded, controls, device=device), slice(-num_steps, None)
-    states = result.smoothed_means[..., future, :], result.smoothed_covariances[..., future, :, :]
-    return Forecast(*(x.clone() for x in states), result.smoothed_signal.select_steps(future))
+    means, covariances = result.smoothed_means[..., future, :], result.smoothed_covariances[..., future, :, :]
+    return Forecast(means.clone(), covariances.clone(), result.smoothed_signal.select_steps(future))
 
 
 @torch.no_grad()

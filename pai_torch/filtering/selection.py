@@ -1,6 +1,5 @@
 """The choice of a structural model for one series, by the score of its one-step forecasts."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -66,7 +65,7 @@ class Specification:
 def select_specification(
     largest: Specification, optional_periods: Sequence[float], y: Tensor, times: Tensor, device: str | torch.device
 ) -> Specification:
-    """Decide on each optional period, the slope and the order in turn, by the BIC.
+    """Decide on each optional period, the slope and the order in turn, by the AIC.
 
     Diffuse likelihoods of different models do not compare, so only the forecasts after the longest season count.
     """
@@ -83,8 +82,7 @@ def select_specification(
 
     def compute_score(candidate: Specification) -> float:
         is_counted = compute_deviances(first).isfinite() & (times >= times[0] + max(first.periods, default=0))
-        penalty = len(candidate.build_structure().parameters) * math.log(max(int(is_counted.sum()), 2))
-        return float(compute_deviances(candidate)[is_counted].sum()) + penalty
+        return float(compute_deviances(candidate)[is_counted].sum()) + 2 * len(candidate.build_structure().parameters)
 
     for period in optional_periods:
         best = min(best, replace(best, periods=tuple(x for x in best.periods if x != period)), key=compute_score)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.dates import ConciseDateConverter
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
@@ -91,13 +91,12 @@ def build_series_figure(
 ) -> Figure:
     figure = Figure((11, 6), layout="constrained")
     upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    if times.dtype.kind == "M":
+        upper.xaxis.set_converter(ConciseDateConverter())  # type: ignore[no-untyped-call]
     plot_series(upper, times, values, analysis, probability)
     plot_innovations(lower, times, analysis)
     if num_forecasts:
         upper.axvspan(times[-num_forecasts - 1], times[-1], color="0.93", zorder=0, label="Forecast")
-    if times.dtype.kind == "M":
-        lower.xaxis.set_major_locator(locator := AutoDateLocator())
-        lower.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     upper.set_title(analysis.description)
     lower.set_xlabel(labels[0][:80], parse_math=False)
     upper.set_ylabel(labels[1][:50], parse_math=False)

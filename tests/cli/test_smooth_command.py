@@ -106,6 +106,7 @@ def test_repeated_times_are_further_readings(run_main):
         (CLEAN_TABLE.replace("2003", "2003.3"), "--ar-order 1", "evenly spaced"),
         ("y\n1\n2\n3\n", "", "at least 5"),
         ("y\n" + "2\n" * 9, "", "all values"),
+        ("date,y\n45316,1\n45317,2\n", "", "serial number"),
         ("y,y_mean\n1,1\n2,2\n", "", "already has"),
         ("a,b,y\n2020-01-01,2020-01-02,1\n", "", "--time-column"),
     ],
