@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
-from matplotlib.dates import ConciseDateConverter
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
@@ -91,12 +91,13 @@ def build_series_figure(
 ) -> Figure:
     figure = Figure((11, 6), layout="constrained")
     upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
-    if times.dtype.kind == "M":
-        upper.xaxis.set_converter(ConciseDateConverter())  # type: ignore[no-untyped-call]
     plot_series(upper, times, values, analysis, probability)
     plot_innovations(lower, times, analysis)
     if num_forecasts:
         upper.axvspan(times[-num_forecasts - 1], times[-1], color="0.93", zorder=0, label="Forecast")
+    if times.dtype.kind == "M":
+        formatter = ConciseDateFormatter(lower.xaxis.get_major_locator())  # type: ignore[no-untyped-call]
+        lower.xaxis.set_major_formatter(formatter)
     upper.set_title(analysis.description)
     lower.set_xlabel(labels[0][:80], parse_math=False)
     upper.set_ylabel(labels[1][:50], parse_math=False)
@@ -110,6 +111,7 @@ def _select_rows(num_rows: int) -> slice:
 
 def _plot_points(axes: Axes, times: NDArray[Any], values: NDArray[Any], analysis: SeriesAnalysis) -> None:
     rows, is_outlier = _select_rows(len(times)), analysis.is_outlier.numpy()
-    axes.plot(times[rows], values[rows], ".", color="0.15", markersize=4 if len(times) < 300 else 1.5, label="Observed")
+    color, size = ("0.15", 4) if len(times) < 300 else ("0.45", 1.5)
+    axes.plot(times[rows], values[rows], ".", color=color, markersize=size, zorder=1.5, label="Observed")
     if is_outlier.any():
         axes.plot(times[is_outlier], values[is_outlier], "o", color="C3", fillstyle="none", label="Outlier")
