@@ -10,18 +10,14 @@ from pai_torch.core.devices import create_generator, sample_standard_normal
 from pai_torch.core.errors import InputError, NonFiniteError
 from pai_torch.core.validation import TensorLike, check_count, check_seed
 from pai_torch.filtering.arguments import convert_sequence
-from pai_torch.filtering.backward import compute_backward_kernel, scan_backward
 from pai_torch.filtering.factors import compute_lower_root
 from pai_torch.filtering.initial_state import InitialPosterior, augment_system, infer_initial_state
 from pai_torch.filtering.model import LinearGaussianStateSpaceModel, split_diffuse_part
-from pai_torch.filtering.results import KalmanFilterResult, KalmanSmootherResult, Signal, predict_means
+from pai_torch.filtering.results import KalmanFilterResult, KalmanSmootherResult, Signal
 from pai_torch.filtering.solvers import requires_gradient, solve_system
-from pai_torch.filtering.system import Layout, Moments, Solution, System, build_system
+from pai_torch.filtering.system import Layout, Solution, System, build_system
 
 type Device = str | torch.device
-
-# Where a smoothed variance is a smaller fraction of the filtered one, their difference has lost too many digits.
-_MIN_VARIANCE_FRACTION = 1e-6
 
 
 def run_kalman_filter(
@@ -140,11 +136,6 @@ def _run_solver[Result: KalmanFilterResult](result_type: type[Result], system: S
             "an observation has a zero or infinite variance given the earlier ones; "
             "make observation_covariance positive definite, and check that transition_matrix does not overflow"
         )
-    assert solution.filtered is not None
-    variances = solution.filtered.covariances.diagonal(0, -2, -1).clamp_(min=0)
-    smoothed_variances = variances if solution.smoothed is None else solution.smoothed.covariances.diagonal(0, -2, -1)
-    if (smoothed_variances < _MIN_VARIANCE_FRACTION * variances).any():
-        solution = solution._replace(smoothed=_smooth_by_roots(system, solution.filtered))
     log_likelihood = log_likelihood if differentiable is None else differentiable
     return result_type(layout.restore(log_likelihood), system, solution, prior_root, posterior, layout)
 
@@ -158,16 +149,3 @@ def _integrate_likelihood(
         posterior, squares = infer_initial_state(solution.innovations, prior_root)
     num_observed = system.is_observed.sum((1, 2, 3))
     return -0.5 * (squares + solution.log_determinant).add(num_observed, alpha=math.log(2 * math.pi)), posterior
-
-
-def _smooth_by_roots(system: System, filtered: Moments) -> Moments:
-    """The slower Rauch–Tung–Striebel form, which stays accurate where later observations remove most of a variance."""
-    root = compute_lower_root(filtered.covariances)
-    noise_root = compute_lower_root(system.transition_covariance)
-    gains, covariances = compute_backward_kernel(root, system.transition_matrix @ root, noise_root)
-    gains[:, -1], covariances[:, -1] = 0.0, filtered.covariances[:, -1]
-    means, covariances = scan_backward(
-        gains, filtered.means - gains @ predict_means(system, filtered.means), covariances
-    )
-    covariances.diagonal(0, -2, -1).clamp_(min=0)
-    return Moments(means, (covariances + covariances.mT) / 2)

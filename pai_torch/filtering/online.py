@@ -105,11 +105,8 @@ class OnlineKalmanFilter:
             size = len(residual)
         # A root of the joint covariance of the observation and the state.
         joint = np.zeros((len(root) + len(noise_root), size + len(mean)), order="F")
-        joint[: len(root), :size], joint[: len(root), size:], joint[len(root) :, :size] = (
-            root.dot(design),
-            root,
-            noise_root,
-        )
+        joint[: len(root), :size], joint[: len(root), size:] = root.dot(design), root
+        joint[len(root) :, :size] = noise_root
         if len(diffuse_root):
             mean, residual, joint, diffuse_root, log_scale = _resolve_diffuse(
                 mean, residual, joint, diffuse_root, design
@@ -171,6 +168,8 @@ def _resolve_diffuse(
         if (norm := np.linalg.norm(loadings[:, index])) > tolerances[index]:
             rotated = np.linalg.qr(loadings[:, index, None], mode="complete").Q.T @ loadings
             gain, loadings = rotated[0] / rotated[0, index], rotated[1:]
+            # What cancels to rounding error must not pass for a further unknown direction.
+            loadings *= np.linalg.norm(loadings, axis=0) > _MIN_RELATIVE_LOADING * np.abs(rotated[0])
             shift, joint = shift - shift[index] * gain, joint - np.outer(joint[:, index], gain)
             is_kept[index], log_scale = False, log_scale + math.log(norm)
     return shift[size:], -shift[:size][is_kept[:size]], joint[:, is_kept], loadings[:, size:], log_scale

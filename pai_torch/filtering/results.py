@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution
 from pai_torch.filtering.initial_state import InitialPosterior, infer_initial_state_by_step, project_moments
-from pai_torch.filtering.system import Layout, Moments, Solution, System, pad_columns
+from pai_torch.filtering.system import Layout, Moments, Solution, System, predict_means
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,3 @@ class KalmanSmootherResult(KalmanFilterResult):
         state = self._solution.smoothed
         assert state is not None
         return project_moments(state, matrix) if self._posterior is None else self._posterior.marginalize(state, matrix)
-
-
-def predict_means(system: System, means: Tensor) -> Tensor:
-    means = system.transition_matrix @ means
-    return means if system.offsets is None else means + pad_columns(system.offsets, means.shape[-1])

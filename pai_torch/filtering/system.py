@@ -96,3 +96,8 @@ def pad_columns(values: Tensor, num_columns: int, axis: int = -1) -> Tensor:
     if not (num_missing := num_columns - values.shape[axis]):
         return values
     return torch.nn.functional.pad(values, (0, 0) * (-1 - axis) + (0, num_missing))
+
+
+def predict_means(system: System, means: Tensor) -> Tensor:
+    means = system.transition_matrix @ means
+    return means if system.offsets is None else means + pad_columns(system.offsets, means.shape[-1])

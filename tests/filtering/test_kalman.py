@@ -118,6 +118,33 @@ def test_batch_axes_of_model_and_data_broadcast(solver, sample_problem, conditio
         assert_allclose(result.log_likelihood[row, column], expected.log_likelihood)
 
 
+@pytest.mark.parametrize("initial_variance", [1.0, np.inf])
+def test_series_with_equal_gaps_match_dense_gaussian(solver, sample_problem, condition_densely, initial_variance):
+    arguments, y, controls = sample_problem(0, 17, 2, 2, has_controls=True)
+    arguments["initial_covariance"][0, 0] += initial_variance
+    y, controls = np.stack([y, y**2, 1 - y]), np.stack([controls, -controls, 2 * controls])
+    result = run_kalman_smoother(Model(**arguments), y, controls)
+    for index in range(3):
+        expected = condition_densely(arguments, y[index], controls[index])
+        assert_allclose(result.smoothed_means[index], expected.means, atol=1e-8)
+        assert_allclose(result.smoothed_covariances[index], expected.covariances, atol=1e-8)
+        assert_allclose(result.filtered_means[index, -1], expected.means[-1], atol=1e-8)
+        assert_allclose(result.log_likelihood[index], expected.log_likelihood)
+
+
+def test_state_that_is_never_observed_stays_diffuse(solver):
+    random = np.random.default_rng(0)
+    design, y = random.normal(size=(20, 1, 3)) * [0, 1, 1], random.normal(size=20)
+    model = Model(np.eye(3), np.zeros((3, 3)), design, 1)
+    result, state = run_kalman_filter(model, y), filter_online(model, y)[-1]
+    for mean, covariance in (
+        (result.filtered_means[-1], result.filtered_covariances[-1]),
+        (state.mean, state.covariance),
+    ):
+        assert covariance[0, 0] == np.inf
+        assert_allclose(mean[1:], np.linalg.lstsq(design[:, 0, 1:], y)[0])
+
+
 def test_nile_figures(solver, nile):
     result = run_kalman_smoother(Model(1, 1469.1, 1, 15099), nile)
     actual = result.log_likelihood, result.filtered_means[-1], result.filtered_covariances[-1], result.smoothed_means[0]

@@ -6,6 +6,8 @@ import torch
 
 from pai_torch.filtering.arguments import can_inspect_values
 from pai_torch.filtering.solvers.blocked import solve_in_blocks
+from pai_torch.filtering.solvers.repair import repair_variances
+from pai_torch.filtering.solvers.sharing import can_merge_series, merge_series, split_series
 from pai_torch.filtering.solvers.stepwise import solve_stepwise
 from pai_torch.filtering.system import Solution, System
 
@@ -18,6 +20,12 @@ _MAX_NUM_CPU_LANES, _NUM_CACHED_VALUES = 4096, 2**17
 
 def solve_system(system: System, num_passes: int) -> Solution:
     """`num_passes` is 0 for the innovations alone, which are differentiable, 1 to filter, and 2 to smooth too."""
+    if can_merge_series(system):
+        return split_series(solve_system(merge_series(system), num_passes), len(system.observations))
+    return repair_variances(system, _run_fastest_solver(system, num_passes))
+
+
+def _run_fastest_solver(system: System, num_passes: int) -> Solution:
     num_series, num_steps, observation_size, _ = system.observations.shape
     state_size, is_cpu = system.transition_matrix.shape[-1], system.observations.is_cpu
     is_short = num_series * num_steps <= _MAX_NUM_STEPWISE_STEPS and num_series <= _MAX_NUM_STEPWISE_SERIES

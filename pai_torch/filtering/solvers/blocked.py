@@ -16,11 +16,8 @@ from torch import Tensor
 from pai_torch.filtering.arguments import can_inspect_values
 from pai_torch.filtering.backward import Elements, scan_backward, scan_elements
 from pai_torch.filtering.solvers.decorrelation import decorrelate_observations
-from pai_torch.filtering.solvers.lanes import allocate_like, multiply, transpose
+from pai_torch.filtering.solvers.lanes import MIN_MATMUL_SIZE, allocate_like, multiply, transpose
 from pai_torch.filtering.system import Moments, Solution, System, pad_columns
-
-# From this state size, a batched matrix product is faster than elementwise ones.
-_MIN_MATMUL_SIZE = 7
 
 
 class _Update(NamedTuple):
@@ -201,7 +198,7 @@ def _store_smoothed_moments(
 ) -> None:
     """Store m + P r and P − P N P."""
     means, covariance = (x[:, index] for x in filtered)
-    if len(score) < _MIN_MATMUL_SIZE:
+    if len(score) < MIN_MATMUL_SIZE:
         means, covariance = means.permute(1, 2, 0), covariance.permute(1, 2, 0).contiguous()
         reduction = multiply(multiply(covariance, information), covariance)
         _store_moments(destination, index, Moments(multiply(covariance, score) + means, covariance - reduction))

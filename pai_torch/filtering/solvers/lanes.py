@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# From this size, a batched matrix product is faster than elementwise ones.
+MIN_MATMUL_SIZE = 7
+
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """Return the matrix product in each lane. An operand with one lane is shared."""
@@ -14,6 +17,9 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
         return (left.squeeze(2) @ right.flatten(1)).view(num_rows, num_columns, -1)
     if num_right_lanes == 1:
         return torch.bmm(right.permute(2, 1, 0).expand(num_rows, -1, -1), left)
+    if min(num_rows, size, num_columns) >= MIN_MATMUL_SIZE:
+        product = left.permute(2, 0, 1).contiguous() @ right.permute(2, 0, 1).contiguous()
+        return product.permute(1, 2, 0).contiguous()
     return (left.unsqueeze(2) * right).sum(1)
 
 
