@@ -60,7 +60,8 @@ class SeriesTable:
         self.sources = np.where(np.isnan(self.values), "filled", "observed").astype(object)
         self.sources[len(order) - num_forecasts :] = "forecast"
         # Nullable types keep integers and Booleans intact in the added rows.
-        self.frame = frame.convert_dtypes(infer_objects=False).reset_index(drop=True).reindex(order)
+        dtypes = {name: x[:0].convert_dtypes().dtype for name, x in frame.items() if x.dtype.kind in "biu"}
+        self.frame = frame.astype(dtypes).reset_index(drop=True).reindex(order)
         if self.time_column:
             self.frame[self.time_column] = self._format_times(frame[self.time_column])
 

@@ -14,7 +14,7 @@ _MICROSECONDS = {"day": 86_400_000_000, "hour": 3_600_000_000, "minute": 60_000_
 _DAYS_PER_CYCLE = 1, 7, 365.25
 # In steps. It absorbs rounding, as in decimal years.
 _GRID_TOLERANCE = 0.02
-_MAX_GRID_GROWTH = 10
+_MAX_GRID_GROWTH, _MIN_GAP_LENGTH = 10, 5
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,18 @@ class TimeAxis:
         return not (self.positions % 1).any() and self.positions[-1] <= _MAX_GRID_GROWTH * len(self.positions)
 
     def find_missing_positions(self) -> Array:
-        return np.setdiff1d(np.arange(self.positions[-1] if self.is_grid else 0.0), self.positions)
+        """Return the omitted steps of a grid, or else evenly spaced positions in each long gap."""
+        if self.is_grid:
+            return np.setdiff1d(np.arange(self.positions[-1]), self.positions)
+        lengths = np.diff(self.positions)
+        counts = np.where(lengths >= _MIN_GAP_LENGTH, np.round(lengths) - 1, 0)
+        counts //= max(1, np.ceil(counts.sum() / len(self.positions)))
+        gaps = [
+            np.linspace(self.positions[i], self.positions[i + 1], int(counts[i]) + 2)[1:-1]
+            for i in np.flatnonzero(counts)
+        ]
+        positions = np.concatenate([np.empty(0), *gaps])
+        return positions if (self.positions % 1).any() else positions.round()
 
 
 def build_number_axis(times: Array, *, are_years: bool = False) -> TimeAxis:

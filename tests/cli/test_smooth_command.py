@@ -81,6 +81,14 @@ def test_times_become_steps(tmp_path, times, positions, next_time, periods):
     assert table.axis.candidate_periods == pytest.approx(periods)
 
 
+def test_long_gap_between_uneven_times_gets_rows(tmp_path):
+    path = tmp_path / "series.parquet"
+    pd.DataFrame({"t": [0, 1, 1.7, 2.7, 8.7, 9.7], "y": 1.5, "id": 2**60 + 1, "is_valid": True}).to_parquet(path)
+    table = SeriesTable(path, "y", None, False, 0, TableOptions())
+    assert table.times[table.sources == "filled"] == pytest.approx([3.7, 4.7, 5.7, 6.7, 7.7])
+    assert table.frame["id"].dropna().tolist() == [2**60 + 1] * 6
+
+
 def test_empty_line_of_a_single_column_is_a_gap(tmp_path):
     (path := tmp_path / "series.csv").write_text("y\n1\n2\n\n4\n5\n")
     np.testing.assert_equal(SeriesTable(path, "y", None, False, 0, TableOptions()).values, [1, 2, np.nan, 4, 5])
