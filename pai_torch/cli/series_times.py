@@ -67,10 +67,11 @@ def build_date_axis(dates: Array) -> TimeAxis:
 
         return TimeAxis(positions, convert_months, _format_amount(step, "month"), (12 / step,))
     positions, step = _measure_positions((dates - dates[0]).astype(float))
+    resolution = max(1, np.gcd.reduce((dates - dates[0]).astype(np.int64)))
     unit = next((name for name, length in _MICROSECONDS.items() if step >= length), "second")
     return TimeAxis(
         positions,
-        lambda x: dates[0] + np.round(step * x).astype("timedelta64[us]"),
+        lambda x: dates[0] + (np.round(step * x / resolution) * resolution).astype("timedelta64[us]"),
         _format_amount(step / _MICROSECONDS[unit], unit),
         tuple(count * _MICROSECONDS["day"] / step for count in _DAYS_PER_CYCLE),
     )
