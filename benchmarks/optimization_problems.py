@@ -1,6 +1,6 @@
 """The objectives of the optimization benchmarks. All are minimized.
 
-`REPORTED_PROBLEMS` measure the optimizer. Its defaults are chosen on `DEVELOPMENT_PROBLEMS` alone.
+`REPORTED_PROBLEMS` measure the optimizer. `DEVELOPMENT_PROBLEMS` are for choosing its defaults.
 """
 
 import math
@@ -71,6 +71,14 @@ def evaluate_wells(params: dict[str, float]) -> float:
     return float(-(np.array([2.0, 1.7, 1.0]) * np.exp(-distances)).max())
 
 
+def evaluate_mixed_wells(params: dict[str, Any]) -> float:
+    """Each kind has its own well, and the deepest is the narrowest."""
+    index = "abcd".index(params["kind"])
+    center = np.random.default_rng(5).uniform(0.15, 0.85, (4, 2))[index]
+    squared_distance = (params["x"] - center[0]) ** 2 + (params["y"] - center[1]) ** 2
+    return [0.2, 0.5, 0.0, 0.8][index] + math.sqrt(1 + [20, 10, 40, 10][index] * squared_distance) - 1
+
+
 @cache
 def load_table(name: str) -> tuple[np.ndarray, np.ndarray]:
     X, y = {"diabetes": load_diabetes, "wine": load_wine}[name](return_X_y=True)
@@ -133,6 +141,13 @@ DEVELOPMENT_PROBLEMS = {
         0.0,
         0.1,
         40,
+    ),
+    "mixed_wells": Problem(
+        {"x": FloatDistribution(0, 1), "y": FloatDistribution(0, 1), "kind": CategoricalDistribution(list("abcd"))},
+        evaluate_mixed_wells,
+        0.0,
+        0.05,
+        30,
     ),
     "ridge_wine": Problem(
         {"alpha": FloatDistribution(1e-6, 1e2, log=True), "gamma": FloatDistribution(1e-5, 10, log=True)},

@@ -15,7 +15,7 @@ from benchmarks.optimization_problems import REPORTED_PROBLEMS
 
 _METHOD_NAMES = ("pai-torch", "BoTorch", "GPSampler")
 # A number of trials, and the numbers of seeds and of suggestions that are timed.
-_CASES = ((30, 5, 10), (300, 3, 6))
+_CASES = ((30, 4, 10), (300, 3, 6))
 
 
 def measure_suggestions(method_name: str, num_trials: int, num_suggestions: int, seed: int) -> list[float]:

@@ -18,11 +18,17 @@ ACQUISITION_NAMES = ("auto", "log_ei", "log_nei", "ucb", "pi", "thompson")
 _NUM_FANTASIES, _NUM_CONTENDERS = 16, 12
 # UCB adds √β posterior standard deviations. An improvement for PI exceeds this margin.
 _UCB_BETA, _PI_MARGIN = 4.0, 0.01
+# With this many trials so near the best one in the unit cube, only one trial in each period refines it.
+_NUM_NEIGHBORS, _NEIGHBOR_DISTANCE, _REFINEMENT_PERIOD = 3, 0.05, 3
+_OTHER_CHOICE_MARGIN, _SAME_CHOICE_PENALTY = 0.1, 1000.0
 
 
 @dataclass(frozen=True)
 class AcquisitionProblem:
-    """`bounds` (constraint, 2) are the feasible targets of `constraints`. `points` are those of completed trials."""
+    """`bounds` (constraint, 2) are the feasible targets of `constraints`. `points` are those of completed trials.
+
+    `is_indicator` marks the features of categorical parameters.
+    """
 
     objectives: list[Surrogate]
     constraints: list[Surrogate]
@@ -30,6 +36,7 @@ class AcquisitionProblem:
     points: Tensor
     pending_points: Tensor
     reference_point: Tensor | None
+    is_indicator: Tensor
 
     @property
     def surrogates(self) -> list[Surrogate]:
@@ -55,14 +62,24 @@ class AcquisitionProblem:
 
 
 def build_acquisition(problem: AcquisitionProblem, name: str) -> Acquisition:
-    """Return a function from (point, 1, feature) to a score for each point.
+    """Return a function from (point, 1, feature) to a score for each point."""
+    if name != "auto" or len(problem.objectives) > 1:
+        return _build_score(problem, name)
+    if any(surrogate.is_noisy for surrogate in problem.surrogates):
+        return _build_score(problem, "log_nei")
+    return _build_other_choice_score(problem) or _build_score(problem, "log_ei")
+
+
+def _build_score(
+    problem: AcquisitionProblem, name: str, margin: float = 0.0, is_baseline: Tensor | None = None
+) -> Acquisition:
+    """An improvement is over `margin` plus the best feasible value, of all trials or of those in `is_baseline`.
 
     Noisy expected improvement (Letham et al., 2019) is the mean of the expected improvement over fantasies: samples
     of the noise-free values at the best trials. The values of pending trials are sampled with them.
     """
     num_objectives, values, points = len(problem.objectives), problem.estimate_values(), problem.pending_points
-    is_noisy = name == "log_nei" or (name == "auto" and any(x.is_noisy for x in problem.surrogates))
-    if is_noisy and num_objectives == 1:
+    if name == "log_nei":
         order = problem.compute_ranking(values).argsort(descending=True)
         points, values = torch.cat([points, problem.points[order[:_NUM_CONTENDERS]]]), values[order[_NUM_CONTENDERS:]]
     shape = len(problem.surrogates), len(points)
@@ -80,8 +97,10 @@ def build_acquisition(problem: AcquisitionProblem, name: str) -> Acquisition:
         index: tuple(bound if math.isfinite(bound) else None for bound in bounds)
         for index, bounds in enumerate(problem.bounds.cpu().numpy(), num_objectives)
     }
+    if is_baseline is not None:
+        is_feasible &= is_baseline[:, None]
     # With no feasible trial, any feasible value is an improvement.
-    best = values[..., 0].where(is_feasible, values[..., 0].min() - 3).amax(0)
+    best = values[..., 0].where(is_feasible, values[..., 0].min() - 3).amax(0) + margin
 
     score: Acquisition
     if num_objectives > 1:
@@ -106,6 +125,26 @@ def select_by_thompson_sampling(problem: AcquisitionProblem, points: Tensor, gen
     objective = botorch.GenericMCObjective(lambda samples, X: problem.compute_ranking(samples))
     point = botorch.MaxPosteriorSampling(JointModel(problem.surrogates, generator), objective)(points)
     return int((points == point).all(1).int().argmax())
+
+
+def _build_other_choice_score(problem: AcquisitionProblem) -> Acquisition | None:
+    """Return the improvement over the best trial with other categorical choices, which can have their own optimum.
+
+    It applies to most trials once several surround the best one, where more of them would gain only digits.
+    """
+    if not problem.is_indicator.any():
+        return None
+    best_point = problem.points[problem.compute_ranking(problem.estimate_values()).argmax()]
+
+    def has_other_choices(points: Tensor) -> Tensor:
+        return (points != best_point)[:, problem.is_indicator].any(1)
+
+    is_baseline = has_other_choices(torch.cat([problem.points, problem.pending_points]))
+    num_neighbors = int(((problem.points - best_point).abs().amax(1) < _NEIGHBOR_DISTANCE).sum())
+    if num_neighbors < _NUM_NEIGHBORS or len(is_baseline) % _REFINEMENT_PERIOD == 0 or not is_baseline.any():
+        return None
+    score = _build_score(problem, "log_ei", _OTHER_CHOICE_MARGIN, is_baseline)
+    return lambda X: score(X) - _SAME_CHOICE_PENALTY * ~has_other_choices(X[:, 0])
 
 
 def _build_log_hypervolume_improvement(

@@ -82,7 +82,10 @@ class History:
         if reference_point is not None:
             targets = [x.transform.apply_linear(value) for x, value in zip(objectives, reference_point, strict=True)]
             reference = self.points.new_tensor(targets)
-        return AcquisitionProblem(objectives, constraints, widened_bounds, self.points, pending_points, reference)
+        is_indicator = torch.from_numpy(self._space.is_indicator).to(self.points.device)
+        return AcquisitionProblem(
+            objectives, constraints, widened_bounds, self.points, pending_points, reference, is_indicator
+        )
 
     @cached_property
     def _failure_surrogate(self) -> Surrogate:

@@ -42,6 +42,7 @@ class SearchSpace:
                 f"space has {widths.sum():,} numeric parameters and choices; the limit is {_MAX_NUM_FEATURES}"
             )
         self.feature_columns = np.repeat(np.arange(len(widths)), widths)
+        self.is_indicator = self.box.is_categorical[self.feature_columns]
         self._choice_indices = np.concatenate([np.arange(width) for width in widths])
         self.polytope = Polytope(self.constraints, list(parameters), self.box) if self.constraints else None
 
@@ -72,8 +73,7 @@ class SearchSpace:
         features = self.box.convert_to_unit(rows)
         if self.box.is_categorical.any():
             indicators = (rows[:, self.feature_columns] == self._choice_indices) * 0.5**0.5
-            is_indicator = self.box.is_categorical[self.feature_columns]
-            features = np.where(is_indicator, indicators, features[:, self.feature_columns])
+            features = np.where(self.is_indicator, indicators, features[:, self.feature_columns])
         return torch.from_numpy(features).to(device)
 
     def build_rows(self, coordinates: Array, generator: np.random.Generator, *, spread: bool = False) -> Array:

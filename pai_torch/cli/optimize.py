@@ -14,7 +14,7 @@ __lazy_modules__ = [
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -83,15 +83,15 @@ def optimize_trials(
     study = Study(space_path, table_path, options, {"device": device} | ({} if seed is None else {"seed": seed}))
     with _lock_table(table_path.resolve()):
         create_table(table_path, study.empty_optimizer, options)
-        study.journal.restore_results()
+        study.journal.recover()
         suggestions = []
         if words:
-            study.run_trials(words, num_trials or _DEFAULT_NUM_TRIALS, timeout)
+            with closing(study.journal):
+                study.run_trials(words, num_trials or _DEFAULT_NUM_TRIALS, timeout)
         elif num_suggestions != 0:
             with show_activity("Suggesting"):
                 suggestions = study.add_suggestions(num_suggestions or 1)
-        table = study.journal.restore_results()
-        study.journal.delete()
+        table = study.read_table()
     optimizer = study.build_optimizer(table)
     summary = summarize_trials(optimizer, table) | {"suggestions": suggestions, "notes": table.notes + study.notes}
     summary |= {"table": table_path, "figure": figure_path if plot and summary["num_completed"] else None}

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import click
+
 from pai_torch.bayesopt.trials import Params
 from pai_torch.cli.trial_table import TrialRow, TrialTable, update_table
 from pai_torch.core.errors import InputError
@@ -18,10 +20,19 @@ class Journal:
 
     def __init__(self, table_path: Path, read_table: Callable[[], TrialTable]) -> None:
         self.path, self._read_table = table_path.with_name(f"{table_path.name}.journal"), read_table
+        self._entries: list[dict[str, Any]] = []
+
+    def recover(self) -> None:
+        """Move the results that an earlier run left into the table."""
         try:
-            self._entries: list[dict[str, Any]] = json.loads(self.path.read_bytes()) if self.path.exists() else []
+            self._entries = json.loads(self.path.read_bytes()) if self.path.exists() else []
         except ValueError as error:
             raise InputError(f"{self.path} is damaged ({error}); copy its results to the table and delete it") from None
+        if self._entries:
+            click.echo(
+                f"Restoring any of the {len(self._entries)} results in {self.path} that the table lacks.", err=True
+            )
+        self.close()
 
     def add_result(self, table: TrialTable, params: Params, cells: dict[str, Any]) -> None:
         """Record the outcome `cells` of a trial. `table` is from before it ran."""
@@ -46,8 +57,12 @@ class Journal:
             raise InputError(message) from None
         return table
 
-    def delete(self) -> None:
+    def close(self) -> None:
+        """Move the results into the table, and delete the file."""
+        if self._entries:
+            self.restore_results()
         self.path.unlink(missing_ok=True)
+        self._entries = []
 
 
 def _find_rows(table: TrialTable, params: Params) -> list[TrialRow]:

@@ -72,7 +72,7 @@ class Study:
 
     def run_trials(self, words: Sequence[str], num_trials: int, timeout: float | None) -> None:
         """Run the rows with blank outcomes, and then new ones, until `num_trials` rows are finished."""
-        outcomes, num_failures, table = self.empty_optimizer.outcomes, 0, self.journal.restore_results()
+        outcomes, num_failures, table = self.empty_optimizer.outcomes, 0, self.read_table()
         with track_progress("Running trials", num_trials - _count_finished(table)) as advance:
             while (num_finished := _count_finished(table)) < num_trials:
                 settings = [row.params for row in table.rows if row.is_blank] or self.add_suggestions(1)
@@ -90,7 +90,6 @@ class Study:
                 click.echo(f"Trial {num_finished + 1} of {num_trials}: {format_values(params)}: {report}", err=True)
                 advance(1)
                 if num_failures >= _MAX_NUM_INITIAL_FAILURES and not any(row.is_completed for row in table.rows):
-                    self.journal.delete()
                     raise InputError(
                         f"{num_failures} trials failed and none succeeded; the last {report}. If --command is at "
                         "fault, correct it and clear the cells that say 'failed'. Otherwise run again to continue."

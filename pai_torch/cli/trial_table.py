@@ -185,7 +185,7 @@ def _match_choice(text: str, choices: Sequence[Any]) -> Any:
     number = match_number(text)
     tests: tuple[Callable[[Any], bool], ...] = (
         lambda choice: str(choice) == text,
-        lambda choice: normalize_name(str(choice)) == normalize_name(text),
+        lambda choice: normalize_name(str(choice)).rstrip(".") == normalize_name(text).rstrip("."),
         lambda choice: number is not None and type(choice) in (int, float) and choice in number.values.values(),
     )
     return next((matches[0] for test in tests if len(matches := list(filter(test, choices))) == 1), math.nan)

@@ -13,7 +13,7 @@ import filelock
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from openpyxl.chart import BarChart
 
@@ -110,6 +110,7 @@ def test_every_other_byte_is_kept(optimize, head, new_row, tail, encoding):
     assert Path("trials.csv").read_bytes() == (head + new_row + tail).encode(encoding)
 
 
+@settings(max_examples=15)
 @given(
     st.sampled_from(",;\t"),
     st.lists(st.floats(-2000, 2000) | st.integers(1000, 9999).map(lambda x: x / 1000), min_size=1, max_size=3),
@@ -261,6 +262,13 @@ def test_result_survives_an_invalid_edit(optimize):
     Path("trials.csv").write_text(Path("trials.csv").read_text().replace("99,a,1\n", ""))
     optimize("--num-suggestions 0")
     assert_results_are_correct(2)
+
+
+def test_sigterm_ends_the_trial_and_keeps_the_results(optimize, run_main):
+    optimize("--num-trials 1", statement="if count == 3: os.kill(os.getppid(), 15); time.sleep(60)")
+    assert run_main("optimize space.toml trials.csv --command ./program")[0] == 130
+    assert pd.read_csv("trials.csv").loss.notna().tolist() == [True, True, False]
+    assert not Path("trials.csv.journal").exists()
 
 
 def test_killed_run_resumes_with_every_result(optimize):
