@@ -25,6 +25,13 @@ _CLASS_NAMES = {
     "state_space_model": "filtering.LinearGaussianStateSpaceModel",
     "structural_model": "filtering.StructuralModel",
     "bayesian_optimizer": "bayesopt.BayesianOptimizer",
+    "bernoulli_bandit": "rl.BernoulliBandit",
+    "gaussian_bandit": "rl.GaussianBandit",
+    "contextual_bandit": "rl.ContextualBandit",
+    "q_learning_agent": "rl.QLearningAgent",
+    "psrl_agent": "rl.PSRLAgent",
+    "dqn_agent": "rl.BootstrappedDQNAgent",
+    "pets_agent": "rl.PETSAgent",
 }
 
 
@@ -54,7 +61,9 @@ def _export(model: Any) -> dict[str, Any]:
         if class_name.endswith(f".{type(model).__name__}") and type(model) is _get_class(type_name):
             nested = {"estimator": _export(model.estimator)} if type_name == "table" else {}
             return {"type": type_name, "state": model.export_state(), **nested}
-    raise InputError(f"save_model takes one of {', '.join(_CLASS_NAMES.values())}; got {type(model).__name__}")
+    raise InputError(
+        f"save_model takes a model, an optimizer, a bandit or an agent of pai_torch; got {type(model).__name__}"
+    )
 
 
 def _restore(document: dict[str, Any], user_objects: dict[str, Any]) -> Any:

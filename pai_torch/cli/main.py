@@ -15,6 +15,7 @@ from pai_torch.cli.optimize import optimize_trials
 from pai_torch.cli.predict import predict_table
 from pai_torch.cli.smooth import smooth_series
 from pai_torch.cli.super_resolve import super_resolve_image
+from pai_torch.cli.train_agent import run_agent_training
 from pai_torch.cli.train_prior import run_prior_training
 from pai_torch.core.errors import InputError, NumericalError
 
@@ -32,6 +33,7 @@ command_group = click.Group(
         infer_program,
         smooth_series,
         optimize_trials,
+        run_agent_training,
     ],
     help="Probabilistic AI on PyTorch: every answer comes with its uncertainty.",
 )

@@ -33,6 +33,10 @@ class Checkpoint:
                 raise InputError(f"cannot resume from {path}: it started with {change}; delete it to start again")
         self._document = saved
 
+    @property
+    def is_due(self) -> bool:
+        return self._path is not None and time.monotonic() - self._write_time > _MIN_SECONDS_BETWEEN_WRITES
+
     def load_stage(self, name: str, create_state: Callable[[], Any]) -> Any:
         if name not in self._document["stages"]:
             self._document["stages"][name] = create_state()
@@ -41,7 +45,7 @@ class Checkpoint:
     def store_stage(self, name: str, state: Any) -> None:
         """`state` must not be modified afterwards."""
         self._document["stages"][name] = state
-        if time.monotonic() - self._write_time > _MIN_SECONDS_BETWEEN_WRITES:
+        if self.is_due:
             self._write()
 
     @contextmanager

@@ -13,7 +13,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "silu"
 
 
 class BatchedMLP(Network):
-    """`layer_sizes` begin with the inputs and end with the outputs. Dropout applies to the hidden units."""
+    """`layer_sizes` begin with the inputs and end with the outputs. Dropout applies to the hidden units.
+
+    Integer inputs (member, row) stand for one-hot vectors.
+    """
 
     def __init__(self, layer_sizes: Sequence[int], activation: str = "relu", has_constant_output: bool = False) -> None:
         self._layers, self._activate = list(itertools.pairwise(layer_sizes)), ACTIVATIONS[activation]
@@ -22,14 +25,19 @@ class BatchedMLP(Network):
     def _apply(
         self, parameters: Sequence[Tensor], variances: Sequence[Tensor] | None, inputs: Tensor, options: ForwardOptions
     ) -> Tensor:
-        values = inputs.expand(len(parameters[0]), -1, -1)
+        values = inputs.expand(len(parameters[0]), *inputs.shape[1:])
         for index in range(0, len(parameters), 2):
             if index:
                 values = self._activate(values)
                 if (rates := options.dropout_rates) is not None:
                     shape = len(values), values.shape[1] if options.is_training else 1, values.shape[2]
                     values = options.drop_units(values, rates.view(-1, 1, 1), shape)
-            means = torch.baddbmm(parameters[index + 1], values, parameters[index])
+            if values.is_floating_point():
+                means = torch.baddbmm(parameters[index + 1], values, parameters[index])
+            else:
+                means = parameters[1] + parameters[0].gather(
+                    1, values[..., None].expand(-1, -1, parameters[0].shape[2])
+                )
             if variances:
                 stds = torch.baddbmm(variances[index + 1], values * values, variances[index]).sqrt()
                 means = means.addcmul(stds, options.sample_normal(stds))

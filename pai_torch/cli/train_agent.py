@@ -1,0 +1,131 @@
+"""`pai-torch train-agent`."""
+
+__lazy_modules__ = [
+    "pai_torch.loading",
+    "pai_torch.plotting.agents",
+    "pai_torch.plotting.files",
+]
+
+import dataclasses
+import json
+import re
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pai_torch.cli.outputs import check_output_files
+from pai_torch.loading import save_model
+from pai_torch.plotting.agents import build_learning_figure
+from pai_torch.plotting.files import write_figure
+
+# An algorithm's class in `pai_torch.rl`, its parameters, and its default step count.
+_ALGORITHMS: dict[str, tuple[str, dict[str, Any], int]] = {
+    "pets": ("PETSAgent", {}, 2000),
+    "bootstrapped-dqn": ("BootstrappedDQNAgent", {}, 20_000),
+    "dqn": ("BootstrappedDQNAgent", {"num_members": 1, "prior_scale": 0.0, "epsilon": 0.1}, 20_000),
+    "psrl": ("PSRLAgent", {}, 20_000),
+    "q-learning": ("QLearningAgent", {}, 100_000),
+}
+
+
+def _parse_assignments(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+    """A value is JSON, with True and False in any letter case, or else text."""
+    values: dict[str, Any] = {}
+    for text in texts:
+        name, separator, value = (part.strip() for part in text.partition("="))
+        if not separator:
+            raise click.BadParameter(f"expected NAME=VALUE, got {text!r}")
+        values[name := name.replace("-", "_")] = value
+        with suppress(ValueError):
+            values[name] = json.loads(value.lower() if value.isalpha() else value)
+    return values
+
+
+_ASSIGNMENTS: dict[str, Any] = {"multiple": True, "callback": _parse_assignments, "metavar": "NAME=VALUE"}
+
+
+@click.command("train-agent")
+@click.argument("algorithm", type=click.Choice(list(_ALGORITHMS), case_sensitive=False))
+@click.argument("environment_name", metavar="ENVIRONMENT")
+@click.option(
+    "--num-steps", type=click.IntRange(min=1), help="[default: 2000 for pets, 100000 for q-learning, else 20000]"
+)
+@click.option("--num-evaluation-episodes", type=click.IntRange(min=2), default=10, show_default=True)
+@click.option("--agent-option", "agent_options", help="A parameter of the agent. Repeatable.", **_ASSIGNMENTS)
+@click.option("--environment-option", "environment_options", help="Repeatable.", **_ASSIGNMENTS)
+@click.option(
+    "--output", type=click.Path(path_type=Path), help="[default: models/<environment>-<algorithm>.safetensors]"
+)
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+@click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
+@click.option("--plot/--no-plot", default=True, help="Draw the learning curve in a PNG file beside the output.")
+@click.option("--json", "print_json", is_flag=True, help="Print the summary as JSON.")
+@click.option("--force", is_flag=True, help="Replace earlier output.")
+def run_agent_training(
+    *,
+    algorithm: str,
+    environment_name: str,
+    num_steps: int | None,
+    num_evaluation_episodes: int,
+    agent_options: dict[str, Any],
+    environment_options: dict[str, Any],
+    output: Path | None,
+    seed: int,
+    device: str,
+    plot: bool,
+    print_json: bool,
+    force: bool,
+) -> None:
+    """Train an agent, evaluate it on new seeds, and save it. An interrupted run resumes when it starts again.
+
+    ENVIRONMENT is a Gymnasium id, RiverSwim, DeepSea, or MODULE:ID for one that your module registers.
+    """
+    from pai_torch import rl
+
+    output = output or Path("models", f"{re.sub(r'[^\w.-]', '_', environment_name)}-{algorithm}.safetensors")
+    stem = output.name.removesuffix(".safetensors")
+    figure_path = output.with_name(f"{stem}.png") if plot and output.name else None
+    check_output_files([path for path in (output, figure_path) if path], [], force=force)
+    class_name, parameters, default_num_steps = _ALGORITHMS[algorithm]
+    cls, num_steps = getattr(rl, class_name), num_steps or default_num_steps
+    names = {field.name for field in dataclasses.fields(cls) if field.kw_only} - {"reward_function"}
+    if unknown := sorted(agent_options.keys() - names):
+        raise click.UsageError(f"{algorithm} has no option {unknown[0]!r}; it has {', '.join(sorted(names))}")
+    parameters = parameters | {"seed": seed} | ({"device": device} if "device" in names else {}) | agent_options
+    if ":" in environment_name:
+        sys.path.append(str(Path.cwd()))
+    with closing(rl.make_environment(environment_name, **environment_options)) as environment:
+        try:
+            agent = cls(environment.observation_space, environment.action_space, **parameters)
+        except TypeError as error:
+            raise click.UsageError(f"an --agent-option of {agent_options} has the wrong type: {error}") from error
+        start_time, checkpoint_path = time.perf_counter(), output.with_name(f"{stem}.checkpoint.safetensors")
+        training = rl.train_agent(agent, environment, num_steps, seed=seed, checkpoint_path=checkpoint_path)
+        seconds = round(time.perf_counter() - start_time, 2)
+        save_model(agent, output)
+        evaluation = rl.evaluate_agent(agent, environment, num_evaluation_episodes, seed=seed)
+    if figure_path:
+        write_figure(build_learning_figure(training, evaluation, f"{algorithm} on {environment_name}"), figure_path)
+    summary = {
+        "algorithm": algorithm,
+        "environment": environment_name,
+        "num_steps": num_steps,
+        "seconds": seconds,
+        "mean_evaluation_return": evaluation.mean_return,
+        "standard_error": evaluation.standard_error,
+        "evaluation_returns": evaluation.returns,
+        "training_returns": training.returns,
+        "episode_lengths": training.lengths,
+        "output": output,
+        "figure": figure_path,
+    }
+    lines = (
+        f"Trained {algorithm} on {environment_name} for {num_steps:,} steps ({len(training.returns):,} episodes) in {seconds:.0f} s.",
+        f"Mean return of {num_evaluation_episodes} new episodes: {evaluation.mean_return:.4g} ± {evaluation.standard_error:.2g} (standard error).",
+        f"Wrote {' and '.join(str(path) for path in (output, figure_path) if path)}.",
+    )
+    click.echo(json.dumps(summary, default=str) if print_json else "\n".join(lines))
