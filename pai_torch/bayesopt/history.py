@@ -35,16 +35,18 @@ class History:
     ) -> None:
         self._space, self._outcomes, self._noisy = space, outcomes, noisy
         self.warm_starts = dict(warm_starts)
+        # A warp would distort hypervolumes and the bounds of constraints.
+        self._is_warped = outcomes.num_objectives == 1 and 0 not in outcomes.constraint_columns
         is_failed = np.isnan(values[:, 0])
         self.rows, self.values = rows[~is_failed], values[~is_failed]
         self.points, self._failed_points = (space.compute_features(x, device) for x in (self.rows, rows[is_failed]))
 
     @cached_property
     def surrogates(self) -> list[Surrogate]:
-        """One for each outcome. Only a single unconstrained objective is warped, since a warp distorts volumes."""
+        """One for each outcome."""
         outcomes, surrogates = self._outcomes, []
         for column, values in enumerate(self.values.T):
-            warp = outcomes.num_objectives == 1 and column == 0 and column not in outcomes.constraint_columns
+            warp = self._is_warped and column == 0
             sign = outcomes.signs[column] if column < outcomes.num_objectives else 1.0
             fit, noisy = partial(self._fit, str(column), self.points, values, sign, warp), self._resolve_noisy(values)
             surrogate = fit(noisy)
@@ -54,6 +56,14 @@ class History:
                 surrogate = fit(True)
             surrogates.append(surrogate)
         return surrogates
+
+    @cached_property
+    def noisy_objective(self) -> Surrogate:
+        """The first objective's surrogate under the assumption of noise, which few trials can hide."""
+        if (surrogate := self.surrogates[0]).is_noisy:
+            return surrogate
+        arguments, sign = (self._space, self.points, self.values[:, 0]), self._outcomes.signs[0]
+        return fit_surrogate(*arguments, sign=sign, warp=self._is_warped, noisy=True, warm_start=surrogate.warm_start)
 
     def estimate_values(self) -> Array:
         """Return `values`, with the posterior's estimates in the columns that are noisy."""

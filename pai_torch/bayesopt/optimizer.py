@@ -220,12 +220,12 @@ class BayesianOptimizer:
             raise NoFeasibleTrialError(f"no trial {cause}")
         index = indices[self.outcomes.compute_gains(values[indices]).argmax()]
         trial = self._build_trial(int(np.flatnonzero(~np.isnan(self._values[:, 0]))[index]))
-        if self.noisy is False or not history.surrogates[0].is_noisy:
-            value = float(values[index, 0])
+        value = float(values[index, 0])
+        if self.noisy is False:
             return Recommendation(trial, value, value, value, is_noisy=False)
-        prediction = history.surrogates[0].predict(history.points[index, None], probability, _SELECTION_WIDENING)
-        value, lower, upper = prediction[:, 0].tolist()
-        return Recommendation(trial, value, lower, upper, is_noisy=True)
+        prediction = history.noisy_objective.predict(history.points[index, None], probability, _SELECTION_WIDENING)
+        _, lower, upper = prediction[:, 0].tolist()
+        return Recommendation(trial, value, min(value, lower), max(value, upper), history.surrogates[0].is_noisy)
 
     def predict(self, settings: Iterable[Mapping[str, Any]], probability: float = 0.9) -> pd.DataFrame:
         """Return each noise-free outcome's estimate and central interval: the columns name, name_lower, name_upper."""

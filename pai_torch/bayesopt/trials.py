@@ -30,7 +30,8 @@ class Trial:
 class Recommendation:
     """The best trial, and the central interval of its noise-free objective.
 
-    If `is_noisy`, `value` is the posterior's estimate. Otherwise it is the observation, and equals both bounds.
+    If `is_noisy`, `value` is the posterior's estimate. Otherwise it is the observation, and the interval allows for
+    noise that the trials have not shown. With `noisy=False`, both bounds equal `value`.
     """
 
     trial: Trial

@@ -212,6 +212,15 @@ def test_noisy_recommendation_is_calibrated_and_not_the_luckiest():
     assert abs(bias) < 0.06
 
 
+def test_interval_allows_for_undetected_noise():
+    def compute_width(num_trials, noisy):
+        best = minimize(evaluate_bowl, SQUARE, num_trials, noisy=noisy, seed=0).recommend()
+        assert not best.is_noisy
+        return best.upper - best.lower
+
+    assert compute_width(6, None) > 5 * compute_width(18, None) > compute_width(6, False) == 0
+
+
 def test_differing_repetitions_are_noise():
     optimizer = BayesianOptimizer(LINE)
     optimizer.add_trials([{"x": 0.2, "value": 1}, {"x": 0.2, "value": 3}, {"x": 0.9, "value": 8}])
