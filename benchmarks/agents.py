@@ -64,7 +64,7 @@ def count_our_steps(task, seed):
         mean = rl.evaluate_agent(agent, environment, _NUM_EVALUATION_EPISODES, seed=seed).mean_return
         if mean >= goal:
             print(
-                f"  seed {seed}: {mean:.0f} after {num_steps:,} steps; the last {interval} took {seconds:.0f} CPU s",
+                f"  seed {seed}: {mean:.0f} after {num_steps:,} steps; {seconds / interval:.3f} CPU s a step",
                 flush=True,
             )
             return num_steps
@@ -97,9 +97,8 @@ def run_race(task, seeds, peers_only):
             _CACHE_PATH.write_text(json.dumps(cache, indent=1, sort_keys=True) + "\n")
     peers = [float(cache[f"{task}/{seed}"]) for seed in seeds]
     ours = [math.nan] if peers_only else [count_our_steps(task, seed) for seed in seeds]
-    print(
-        f"{task}: steps {ours}, peer {peers}; ratio of the medians {statistics.median(ours) / statistics.median(peers):.2f}"
-    )
+    ratio = statistics.median(ours) / statistics.median(peers)
+    print(f"{task}: steps {ours}, peer {peers}; ratio of the medians {ratio:.2f}")
 
 
 def count_deep_sea_episodes(seed, **options):
@@ -112,16 +111,19 @@ def count_deep_sea_episodes(seed, **options):
     return math.inf
 
 
-def measure_river_swim_regret(cls, seed, **options):
-    environment, values = rl.RiverSwim(), np.zeros(6)
+def measure_river_swim_regret(cls, **options):
+    """Return the mean over 10 seeds of the regret in 1,000 episodes, from the optimum for their horizon."""
+    environment, values, totals = rl.RiverSwim(), np.zeros(6), []
     for _ in range(environment.horizon):
         values = (environment.rewards + environment.transitions @ values).max(1)
-    agent = cls(environment.observation_space, environment.action_space, seed=seed, **options)
-    return 1000 * values[0] - sum(rl.train_agent(agent, environment, 1000 * environment.horizon).returns)
+    for seed in range(10):
+        agent = cls(environment.observation_space, environment.action_space, seed=seed, **options)
+        totals.append(sum(rl.train_agent(agent, environment, 1000 * environment.horizon).returns))
+    return 1000 * values[0] - statistics.fmean(totals)
 
 
 def measure_bandit_regrets(seed, num_rounds=10_000):
-    """Return those of Thompson sampling, our UCB, and UCB1 (Auer et al., 2002), on means from a uniform distribution."""
+    """Return those of Thompson sampling, our UCB, and UCB1 (Auer et al., 2002), on uniformly random means."""
     random, regrets = np.random.default_rng([seed, 1]), []
     means = random.random(10)
     rewards = random.random((num_rounds, 10)) < means
@@ -147,14 +149,11 @@ def main() -> None:
     for task in arguments.tasks:
         if task == "bandit":
             thompson, ucb, ucb1 = np.mean([measure_bandit_regrets(seed) for seed in range(20)], 0)
-            print(
-                f"bandit: regret of Thompson {thompson:.0f}, Bayes-UCB {ucb:.0f}, UCB1 {ucb1:.0f}: {thompson / ucb1:.2f}"
-            )
+            print(f"bandit: regret Thompson {thompson:.0f}, UCB {ucb:.0f}, UCB1 {ucb1:.0f}: {thompson / ucb1:.2f}")
         elif task == "river_swim":
-            measure = lambda *x, **y: statistics.fmean(measure_river_swim_regret(*x, seed, **y) for seed in range(10))  # noqa: E731
             ours, peers = (
-                measure(rl.PSRLAgent),
-                {x: round(measure(rl.QLearningAgent, epsilon=x)) for x in (0.03, 0.1, 0.3)},
+                measure_river_swim_regret(rl.PSRLAgent),
+                {x: round(measure_river_swim_regret(rl.QLearningAgent, epsilon=x)) for x in (0.03, 0.1, 0.3)},
             )
             print(f"river_swim: regret of PSRL {ours:.0f}, Q-learning by ε {peers}: {ours / min(peers.values()):.2f}")
         elif task == "deep_sea":

@@ -2,6 +2,7 @@
 
 Targets: half of the best peer's median regret in the geometric mean, and a success rate no lower than its on any
 problem. The peers' values are cached in results/optimization_peers.csv; delete a row to measure it again.
+BoTorch takes minutes for a seed, so a run adds its seeds only up to --num-botorch-seeds.
 """
 
 import argparse
@@ -29,7 +30,8 @@ def run_method(method_name: str, problem: Problem, seed: int) -> float:
     return problem.evaluate(method.recommend())
 
 
-def measure_regrets(method_name: str, problem_name: str, problem: Problem, num_seeds: int) -> np.ndarray:
+def measure_regrets(method_name: str, problem_name: str, problem: Problem, num_seeds: int) -> pd.Series:
+    """Return the regret of the first `num_seeds` seeds, and of any other cached ones."""
     with _CACHE_PATH.open("a+", newline="") as file:
         file.seek(0)
         values = {int(row[2]): float(row[3]) for row in csv.reader(file) if row[:2] == [problem_name, method_name]}
@@ -37,7 +39,7 @@ def measure_regrets(method_name: str, problem_name: str, problem: Problem, num_s
             values[seed] = run_method(method_name, problem, seed)
             if method_name != _OWN_NAME:
                 print(problem_name, method_name, seed, f"{values[seed]:.10g}", sep=",", file=file, flush=True)
-    return np.maximum([values[seed] - problem.minimum for seed in range(num_seeds)], _MIN_REGRET)
+    return (pd.Series(values, dtype=float) - problem.minimum).clip(_MIN_REGRET)
 
 
 def main() -> None:
@@ -45,12 +47,14 @@ def main() -> None:
     parser.add_argument("--development", action="store_true", help="run the problems on which defaults are chosen")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--num-seeds", type=int, default=20)
+    parser.add_argument("--num-botorch-seeds", type=int, default=5)
     arguments = parser.parse_args()
     ratios, shortfalls = [], []
     for name, problem in (DEVELOPMENT_PROBLEMS if arguments.development else REPORTED_PROBLEMS).items():
-        regrets = pd.DataFrame({x: measure_regrets(x, name, problem, arguments.num_seeds) for x in arguments.methods})
-        medians, success_rates = regrets.median(), (regrets <= problem.tolerance).mean()
-        scores = "; ".join(f"{x} {medians[x]:.2g} ({success_rates[x]:.0%})" for x in regrets)
+        counts = {x: arguments.num_botorch_seeds if x == "BoTorch" else arguments.num_seeds for x in arguments.methods}
+        regrets = pd.DataFrame({x: measure_regrets(x, name, problem, count) for x, count in counts.items()})
+        medians, success_rates = regrets.median(), (regrets <= problem.tolerance).sum() / regrets.count()
+        scores = "; ".join(f"{x} {medians[x]:.2g} ({success_rates[x]:.0%} of {regrets[x].count()})" for x in regrets)
         print(f"{name}, {problem.num_trials} trials, median (success within {problem.tolerance}): {scores}", flush=True)
         if _OWN_NAME in regrets and len(medians) > 1:
             ratios.append(medians[_OWN_NAME] / medians.drop(_OWN_NAME).min())

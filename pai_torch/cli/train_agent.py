@@ -124,8 +124,10 @@ def run_agent_training(
         "figure": figure_path,
     }
     lines = (
-        f"Trained {algorithm} on {environment_name} for {num_steps:,} steps ({len(training.returns):,} episodes) in {seconds:.0f} s.",
-        f"Mean return of {num_evaluation_episodes} new episodes: {evaluation.mean_return:.4g} ± {evaluation.standard_error:.2g} (standard error).",
+        f"Trained {algorithm} on {environment_name} for {num_steps:,} steps "
+        f"({len(training.returns):,} episodes) in {seconds:.0f} s.",
+        f"Mean return of {num_evaluation_episodes} new episodes: "
+        f"{evaluation.mean_return:.4g} ± {evaluation.standard_error:.2g} (standard error).",
         f"Wrote {' and '.join(str(path) for path in (output, figure_path) if path)}.",
     )
     click.echo(json.dumps(summary, default=str) if print_json else "\n".join(lines))

@@ -16,7 +16,7 @@ type Step = tuple[int, float, bool, bool, dict[str, Any]]
 _DEFAULT_MAX_EPISODE_STEPS = 1000
 
 
-class RiverSwim(gymnasium.Env[int, int]):
+class RiverSwim(gymnasium.Env[int, int]):  # type: ignore[misc]
     """A chain (Strehl and Littman, 2008). Action 0 moves left, for 0.005 at the start. Action 1 swims right against
     the current, for 1 at the end. An episode is truncated after `horizon` steps."""
 
@@ -26,7 +26,7 @@ class RiverSwim(gymnasium.Env[int, int]):
             spaces.Discrete(num_states),
             spaces.Discrete(2),
             horizon,
-        )  # type: ignore[assignment]
+        )
         self.transitions, self.rewards = np.zeros((num_states, 2, num_states)), np.zeros((num_states, 2))
         for state in range(num_states):
             self.transitions[state, 0, max(state - 1, 0)] = 1
@@ -49,7 +49,7 @@ class RiverSwim(gymnasium.Env[int, int]):
         return self._state, reward, False, self._num_steps >= self.horizon, {}
 
 
-class DeepSea(gymnasium.Env[int, int]):
+class DeepSea(gymnasium.Env[int, int]):  # type: ignore[misc]
     """A grid (Osband et al., 2019) in which each step descends a row, to the left or, at a cost, to the right.
 
     Only `size` moves to the right give a reward, for a return of 0.99. Which action is which differs between cells,
@@ -58,7 +58,7 @@ class DeepSea(gymnasium.Env[int, int]):
 
     def __init__(self, size: int = 10, mapping_seed: int = 0) -> None:
         check_count(size, "size")
-        self.observation_space, self.action_space, self.size = spaces.Discrete(size**2), spaces.Discrete(2), size  # type: ignore[assignment]
+        self.observation_space, self.action_space, self.size = spaces.Discrete(size**2), spaces.Discrete(2), size
         self.right_actions = np.random.default_rng(mapping_seed).integers(2, size=(size, size))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:

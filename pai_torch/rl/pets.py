@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,9 @@ class PETSAgent(NetworkAgent):
     def select_action(self, observation: Any, *, explore: bool = True) -> Any:
         state, generator = self._convert(observation), self._create_generator()
         if self.tensors:
-            plan = self._planner.improve_plan(lambda *x: self._sample_step(*x, generator), state, self._plan, generator)
+            plan = self._planner.improve_plan(
+                partial(self._sample_step, generator=generator), state, self._plan, generator
+            )
             self._plan = torch.cat([plan[1:], plan[-1:]])
         else:
             plan = 2 * torch.rand(self._plan.shape, generator=generator, device=self._device) - 1
@@ -125,7 +128,8 @@ class PETSAgent(NetworkAgent):
         """A plan has a score for each discrete action, and takes the highest."""
         if isinstance(self.action_space, spaces.Discrete):
             return torch.nn.functional.one_hot(plans.argmax(-1), plans.shape[-1]).double()
-        return torch.lerp(*self._action_bounds, (plans.double() + 1) / 2)
+        lower, upper = self._action_bounds
+        return lower.lerp(upper, (plans.double() + 1) / 2)
 
     def _sample_step(
         self, states: Tensor, actions: Tensor, generator: torch.Generator

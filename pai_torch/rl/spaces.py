@@ -17,7 +17,7 @@ def describe_space(space: Space, role: str) -> dict[str, Any]:
         case spaces.Discrete():
             return {"kind": "discrete", "n": int(space.n), "start": int(space.start)}
         case spaces.Box():
-            return {"kind": "box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}  # type: ignore[union-attr]
+            return {"kind": "box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
         case spaces.MultiDiscrete():
             return {"kind": "multi_discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
         case spaces.MultiBinary():

@@ -149,7 +149,8 @@ def test_interrupted_or_saved_agent_continues_alike(cls, name, tmp_path, monkeyp
         rl.train_agent(build_agent(cls, environment), wrapped, 120, checkpoint_path=path)
     with pytest.raises(InputError, match="started with reset_seed=None, not 5"):
         rl.train_agent(build_agent(cls, environment), wrapped, 120, seed=5, checkpoint_path=path)
-    assert rl.train_agent(agent := build_agent(cls, environment), wrapped, 120, checkpoint_path=path) == expected
+    agent = build_agent(cls, environment)
+    assert rl.train_agent(agent, wrapped, 120, checkpoint_path=path) == expected
     assert len(rewards) < 75 + 120
     save_model(agent, path)
     rl.evaluate_agent(reference, environment, 1)
