@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,12 @@ class ModuleNetwork(Network):
     """
 
     def __init__(self, module: nn.Module, *, is_pretrained: bool = False, has_constant_output: bool = False) -> None:
-        self.module, self._is_pretrained = copy.deepcopy(module).float().cpu().eval(), is_pretrained
+        try:
+            self.module, self._is_pretrained = copy.deepcopy(module).float().cpu().eval(), is_pretrained
+        except RuntimeError as error:
+            raise InputError(f"network cannot be copied: {error}") from error
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            raise InputError("network has lazy layers; call it on one batch first")
         parameters = {name: x for name, x in self.module.named_parameters() if x.requires_grad}
         if not parameters:
             raise InputError("network has no trainable parameter")
@@ -44,6 +49,13 @@ class ModuleNetwork(Network):
         statistics = {name: x for name, x in self.module.named_buffers() if name.endswith(_STATISTIC_NAMES)}
         self._statistic_sizes = {name: len(x) for name, x in statistics.items()}
         self._statistics = _flatten(list(statistics.values()))
+        # A frozen normalization layer of a pretrained network keeps its statistics.
+        self._frozen_layers = [
+            x
+            for x in self.module.modules()
+            if is_pretrained and hasattr(x, "running_mean") and not any(p.requires_grad for p in x.parameters())
+        ]
+        self._is_recurrent = any(isinstance(x, nn.RNNBase) for x in self.module.modules())
         # A subclass, such as the projection of an attention layer, may never be called.
         self._layers = {name: x for name, x in self.module.named_modules() if type(x) in (nn.Linear, *_CONVOLUTIONS)}
         self._dropouts = [x for x in self.module.modules() if isinstance(x, (nn.Dropout, *_CHANNEL_DROPOUTS))]
@@ -52,6 +64,14 @@ class ModuleNetwork(Network):
     def get_fixed_state(self) -> dict[str, Tensor]:
         """Return the frozen parameters and the buffers, which all members share."""
         return {name: x for name, x in self.module.state_dict().items() if name not in self._names}
+
+    def returns_probabilities(self, inputs: Tensor) -> bool:
+        """Return whether the last operation on `inputs`, apart from a change of shape, is a sigmoid or a softmax."""
+        with torch.enable_grad():
+            node = self.module(inputs[0]).grad_fn
+        while node and node.name().startswith(("View", "Squeeze", "Unsqueeze", "Reshape")):
+            node = node.next_functions[0][0]
+        return node is not None and node.name().startswith(("Sigmoid", "Softmax"))
 
     def initialize_statistics(self, num_members: int) -> Tensor:
         return self._statistics.repeat(num_members, 1)
@@ -62,6 +82,8 @@ class ModuleNetwork(Network):
         if next(self.module.parameters()).device != inputs.device:
             self.module.to(inputs.device)
         self.module.train(options.is_training)
+        for layer in self._frozen_layers:
+            layer.eval()
         inputs = (inputs.float() if inputs.is_floating_point() else inputs).expand(
             len(parameters[0]), *inputs.shape[1:]
         )
@@ -92,7 +114,10 @@ class ModuleNetwork(Network):
         return torch.stack(outputs)
 
     def _call(self, state: dict[str, Tensor], inputs: Tensor) -> Tensor:
-        return torch.func.functional_call(self.module, state, inputs).reshape(len(inputs), -1)
+        # cuDNN has no gradient of a recurrent layer in evaluation mode, and its TF32 is too coarse for differences.
+        is_exact = inputs.is_cuda and not self.module.training
+        with torch.backends.cudnn.flags(not self._is_recurrent, allow_tf32=False) if is_exact else nullcontext():
+            return torch.func.functional_call(self.module, state, inputs).reshape(len(inputs), -1)
 
     def _add_weight_noise(
         self, hooks: ExitStack, state: dict[str, Tensor], variances: dict[str, Tensor], options: ForwardOptions
@@ -114,9 +139,12 @@ class ModuleNetwork(Network):
     @contextmanager
     def _apply_dropout(self, rate: Tensor, options: ForwardOptions) -> Iterator[None]:
         def drop_inputs(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            shape = [len(inputs[0]) if options.is_training else 1, *inputs[0].shape[1:]]
+            shape = list(inputs[0].shape)
             if isinstance(layer, _CHANNEL_DROPOUTS + _CONVOLUTIONS):
                 shape[2:] = [1] * len(shape[2:])
+            # In a sequence, the rows can be on the first or on the second axis.
+            num_shared_axes = 0 if options.is_training else 2 if len(shape) == 3 and shape[2] > 1 else 1
+            shape[:num_shared_axes] = [1] * num_shared_axes
             return options.drop_units(inputs[0], rate, shape)
 
         layers = list(self._layers.values())
@@ -131,10 +159,10 @@ class ModuleNetwork(Network):
         members = [self._initial]
         for _ in range(num_members - 1):
             module = copy.deepcopy(self.module).cpu()
-            layers: list[Any] = [x for x in module.modules() if hasattr(x, "reset_parameters")]
+            layers = [x for x in module.modules() if any(p.requires_grad for p in x.parameters(recurse=False))]
             with seed_global_generators(int(torch.randint(2**62, (), generator=generator))):
                 for layer in layers[-1:] if self._is_pretrained else layers:
-                    layer.reset_parameters()
+                    _renew_parameters(layer)
             members.append(_flatten([module.get_parameter(name) for name in self._names]))
         return torch.stack(members)
 
@@ -146,6 +174,16 @@ class ModuleNetwork(Network):
             means.append(parameter if self._is_pretrained or (parameter == 1).all() else torch.zeros_like(parameter))
             stds.append(torch.full_like(parameter, math.sqrt(2 / parameter[0].numel()) if is_matrix else 1.0))
         return _flatten(means).cpu(), _flatten(stds).cpu()
+
+
+def _renew_parameters(layer: Any) -> None:
+    """A layer with no initializer of its own gets noise as large as its values' spread."""
+    if hasattr(layer, "reset_parameters"):
+        layer.reset_parameters()
+        return
+    for parameter in layer.parameters(recurse=False):
+        values = parameter.detach()
+        values.add_(torch.randn_like(values), alpha=float(values.std(correction=0)) or 0.02)
 
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from pai_torch.core.errors import InputError
 
@@ -25,12 +25,14 @@ class LoaderInputs:
     @classmethod
     def from_loader(cls, loader: DataLoader[Any]) -> Self:
         """A random sampler's rows get the data set's order. Its weights would bias probabilities: none apply."""
-        if isinstance(loader.sampler, SubsetRandomSampler):
-            return cls(loader, loader.sampler.indices)
-        if isinstance(loader.sampler, RandomSampler | WeightedRandomSampler):
+        sampler = loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else None
+        if isinstance(sampler, SubsetRandomSampler):
+            return cls(loader, sampler.indices)
+        if isinstance(sampler, RandomSampler | WeightedRandomSampler):
             return cls(loader, range(len(loader.dataset)))  # type: ignore[arg-type]
-        batches = [loader.sampler] if loader.batch_size else loader.batch_sampler or ()
-        return cls(loader, list(itertools.chain.from_iterable(batches)))
+        return cls(
+            loader, list(itertools.chain.from_iterable(loader.batch_sampler or ()) if sampler is None else sampler)
+        )
 
     def __len__(self) -> int:
         return len(self.keys)

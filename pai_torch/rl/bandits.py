@@ -59,11 +59,12 @@ class Bandit(Learner, ABC):
         """Return the variance of all rewards, which keeps an arm whose rewards were all equal from seeming certain."""
         counts, means, squares = self.moments.T
         total = max(1.0, counts.sum())
-        return float(squares.sum() + counts @ (means - counts @ means / total) ** 2) / total
+        deviations = means - means[counts.argmax()]
+        return float(squares.sum() + counts @ (deviations - counts @ deviations / total) ** 2) / total
 
     @abstractmethod
     def _compute_quantiles(self, probabilities: np.ndarray, context: Any) -> np.ndarray:
-        """An arm with too few rewards for a posterior has infinity."""
+        """An arm has infinity while its rewards are too few, or while equal rewards leave the noise unknown."""
 
 
 @dataclass(eq=False)
@@ -113,6 +114,7 @@ class GaussianBandit(Bandit):
         else:
             stds = np.sqrt((squares + self._compute_total_variance()) / counts)
             errors = stds * scipy.special.stdtrit(counts, probabilities)
+        is_known &= bool(self.noise_std or self._compute_total_variance())
         return np.where(is_known, means + errors / np.sqrt(counts), np.inf)
 
 

@@ -45,7 +45,7 @@ class ContextualBandit(Bandit):
         row, quantiles, counts = self._convert_context(context), np.full(self.num_arms, np.inf), self.moments[:, 0]
         is_stated = self.prior_std is not None and self.noise_std is not None and np.isfinite(self.prior_std)
         num_determined = 0 if is_stated else row.size + 1
-        for arm in np.flatnonzero(counts > num_determined):
+        for arm in np.flatnonzero((counts > num_determined) & bool(self.noise_std or self._compute_total_variance())):
             distribution, degrees_of_freedom = self.models[arm].predict_distribution(row), counts[arm] - num_determined
             variance, factor = float(distribution.epistemic_variance), scipy.special.ndtri(probabilities[arm])
             if self.noise_std is None:

@@ -20,6 +20,7 @@ from pai_torch.rl.spaces import convert_to_index, convert_to_vector
 
 _TARGET_RATE = 0.1
 _MASK_PROBABILITY = 0.8
+_PRIOR_MARGIN = 3.0
 
 
 @dataclass(eq=False, kw_only=True)
@@ -43,7 +44,7 @@ class BootstrappedDQNAgent(NetworkAgent):
     update_interval: int = 2
     num_random_steps: int = 200
 
-    _SAVED_ATTRIBUTES = ("num_updates", "value_scale")
+    _SAVED_ATTRIBUTES = ("num_updates", "value_scale", "max_reward")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +67,7 @@ class BootstrappedDQNAgent(NetworkAgent):
         tensors = create_adam_state(weights) | {"target": weights.clone(), "prior": prior} | scaling
         self.tensors = {name: x.to(self._device) for name, x in tensors.items()}
         self.num_updates = self._member = 0
-        self.value_scale = 1.0
+        self.value_scale, self.max_reward = 1.0, 0.0
 
     def start_episode(self) -> None:
         self._member = int(self._random.integers(self.num_members))
@@ -93,9 +94,10 @@ class BootstrappedDQNAgent(NetworkAgent):
             outcome=torch.tensor([convert_reward(reward), not terminated], dtype=torch.float32),
             mask=torch.from_numpy(is_used),
         )
+        self.max_reward = max(self.max_reward, convert_reward(reward))
         if self.buffer.num_steps == self.num_random_steps:
-            reward, continuation = self.buffer["outcome"].abs().mean(0).tolist()
-            self.value_scale = max(1.0, reward / (1 - self.discount * continuation))
+            rewards, continuations = self.buffer["outcome"].T
+            self.value_scale = max(1.0, float(rewards.abs().median() / (1 - self.discount * continuations.mean())))
             self.tensors |= {} if self._is_indexed else self._fit_scaling()
         if self.buffer.num_steps >= self.num_random_steps and not self.buffer.num_steps % self.update_interval:
             self._learn()
@@ -134,8 +136,12 @@ class BootstrappedDQNAgent(NetworkAgent):
         )
         inputs, weights = self._encode(observations).transpose(0, 1), self.tensors["weights"]
         prior, next_prior = self._compute_prior(inputs.flatten(0, 1)[None]).chunk(2, 1)
-        best_actions = (self._network(weights, inputs[1:]) + next_prior).argmax(2, keepdim=True)
+        best_values, best_actions = (self._network(weights, inputs[1:]) + next_prior).max(2, keepdim=True)
         next_values = (self._network(self.tensors["target"], inputs[1:]) + next_prior).gather(2, best_actions)[..., 0]
+        # A maximum over noisy values is too high, and the error compounds. It is limited by the lower of two
+        # estimates, and by what the observed rewards and the prior allow.
+        limit = self.max_reward / (1 - self.discount) / self.value_scale + _PRIOR_MARGIN * self.prior_scale
+        next_values = next_values.minimum(best_values[..., 0]).clamp(max=limit)
         targets = outcomes[:, 0] / self.value_scale + self.discount * outcomes[:, 1] * next_values
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()

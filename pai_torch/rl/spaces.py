@@ -15,11 +15,16 @@ def describe_space(space: Space, role: str) -> dict[str, Any]:
     """Return JSON values from which `build_space` makes an equal space."""
     match space:
         case spaces.Discrete():
-            return {"kind": "discrete", "n": int(space.n), "start": int(space.start)}
+            return {"kind": "discrete", "n": int(space.n), "start": int(space.start), "dtype": space.dtype.name}
         case spaces.Box():
             return {"kind": "box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
         case spaces.MultiDiscrete():
-            return {"kind": "multi_discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
+            return {
+                "kind": "multi_discrete",
+                "n": space.nvec.tolist(),
+                "start": space.start.tolist(),
+                "dtype": space.dtype.name,
+            }
         case spaces.MultiBinary():
             return {"kind": "multi_binary", "n": np.asarray(space.n).tolist()}
         case spaces.Tuple():
@@ -31,12 +36,12 @@ def describe_space(space: Space, role: str) -> dict[str, Any]:
 
 def build_space(description: dict[str, Any]) -> Space:
     match description:
-        case {"kind": "discrete", "n": n, "start": start}:
-            return spaces.Discrete(n, start=start)
+        case {"kind": "discrete", "n": n, "start": start, "dtype": dtype}:
+            return spaces.Discrete(n, start=start, dtype=dtype)
         case {"kind": "box", "low": low, "high": high, "dtype": dtype}:
             return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
-        case {"kind": "multi_discrete", "n": n, "start": start}:
-            return spaces.MultiDiscrete(n, start=start)
+        case {"kind": "multi_discrete", "n": n, "start": start, "dtype": dtype}:
+            return spaces.MultiDiscrete(n, start=start, dtype=dtype)
         case {"kind": "multi_binary", "n": n}:
             return spaces.MultiBinary(n)
         case {"kind": "tuple", "parts": parts}:

@@ -12,7 +12,14 @@ import torchvision
 from pyro.infer import TraceMeanField_ELBO
 from sklearn.datasets import load_digits, make_blobs
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from pai_torch import load_model, save_model
 from pai_torch.core.errors import ConvergenceWarning, InputError, NonFiniteError
@@ -244,6 +251,41 @@ def test_rows_outside_a_sampler_are_never_read_and_any_loader_equals_its_arrays(
         np.testing.assert_array_equal(model.fit(loader).predict(X), expected)
 
 
+class TokenNetwork(nn.Module):
+    """Embeds (row, time) tokens, runs `core` with time first, and takes the last step."""
+
+    def __init__(self, core):
+        super().__init__()
+        self.embedding, self.core, self.head = nn.Embedding(5, 4), core, nn.Linear(4, 1)
+
+    def forward(self, x):
+        outputs = self.core(self.embedding(x).transpose(0, 1))
+        return self.head((outputs[0] if isinstance(outputs, tuple) else outputs)[-1])
+
+
+@pytest.mark.parametrize(
+    ("family", "build_core"),
+    [
+        (partial(BayesianNeuralNetworkRegressor, method="laplace"), lambda: nn.LSTM(4, 4)),
+        (partial(MCDropoutRegressor, dropout_rate=0.1), lambda: nn.TransformerEncoderLayer(4, 1, 4)),
+    ],
+)
+def test_sequences_of_tokens(family, build_core):
+    X = np.random.default_rng(0).integers(5, size=(80, 3))
+    network = build_module(lambda: TokenNetwork(build_core()))
+    model = family(network=network, learning_rate=0.03, max_steps=100, num_samples=8, random_state=0).fit(X, X[:, -1])
+    assert model.score(X, X[:, -1]) > 0.9
+    assert model.predict_distribution(X).epistemic_variance.mean() < 1
+    np.testing.assert_allclose(model.predict(X[3:4]), model.predict(X)[3:4], atol=0.01)
+
+
+def test_shuffled_batch_sampler_and_data_set_predict_in_order():
+    X = torch.linspace(-3, 3, 20)[:, None]
+    model, dataset = fit_gap_model("ensemble", 40), TensorDataset(X)
+    for rows in (dataset, DataLoader(dataset, batch_sampler=BatchSampler(RandomSampler(dataset), 8, drop_last=True))):
+        np.testing.assert_allclose(model.predict(rows), model.predict(X))
+
+
 class Interrupter:
     """Raises KeyboardInterrupt after a checkpoint has stored `count` states."""
 
@@ -277,11 +319,22 @@ def test_interrupted_fit_resumes_to_the_same_result(method, count, tmp_path, mon
     assert (interrupter.num_calls, path.exists()) == (total, False)
 
 
+def test_fit_resumes_with_a_module_that_is_built_again(tmp_path, monkeypatch):
+    def fit():
+        return DeepEnsembleRegressor(network=nn.Linear(1, 1), max_steps=30, checkpoint_path=tmp_path / "run").fit(X, y)
+
+    (X, y), interrupter = generate_gap_data(40), Interrupter(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt):
+        fit()
+    assert len(fit().history_) == 3
+    assert interrupter.num_calls == 4
+
+
 def test_checkpoint_of_an_earlier_release_resumes(tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "data" / "network_checkpoint_v1.safetensors", tmp_path)
     X = np.arange(40.0)[:, None]
     model = DeepEnsembleRegressor(hidden_sizes=(4,), max_steps=200, checkpoint_path=path).fit(X, 2 * X[:, 0])
-    assert model.history_[0] == [10, pytest.approx(-0.12872976)]
+    assert model.history_[0] == [10, pytest.approx(-0.11061642)]
     assert model.score(X, 2 * X[:, 0]) > 0.9
 
 
@@ -330,6 +383,8 @@ def test_step_limit_is_not_called_convergence():
         (DeepEnsembleRegressor(noise_std=-1), (2,), "noise_std must be one positive number"),
         (DeepEnsembleRegressor(network=nn.Linear(3, 1)), (2,), "network fails on inputs of shape"),
         (DeepEnsembleClassifier(network=nn.Linear(2, 5)), (2,), "must have 2 or 1 outputs, but has 5"),
+        (DeepEnsembleClassifier(network=nn.Sequential(nn.Linear(2, 1), nn.Sigmoid())), (2,), "ends in a sigmoid"),
+        (DeepEnsembleClassifier(network=nn.LazyLinear(2)), (2,), "lazy layers"),
         (DeepEnsembleClassifier(), (8, 8, 3), "need a network"),
         (MCDropoutRegressor(dropout_rate=1), (2,), "dropout_rate must be between 0 and 1"),
         (MCDropoutRegressor(hidden_sizes=()), (2,), "needs a hidden layer"),

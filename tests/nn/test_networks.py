@@ -60,6 +60,16 @@ def test_members_of_a_module_equal_its_copies_in_training(module, shape, generat
         torch.testing.assert_close(statistics[member], torch.cat([torch.zeros(0), *buffers]))
 
 
+def test_members_differ_with_bare_parameters_or_a_frozen_last_layer(generator):
+    frozen = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).requires_grad_(False))
+    for network in (ModuleNetwork(nn.ParameterList([torch.zeros(3)])), ModuleNetwork(frozen, is_pretrained=True)):
+        weights = network.initialize_weights(2, generator)
+        assert (weights[0] != weights[1]).all()
+    statistics = network.initialize_statistics(2)
+    network(weights, torch.ones(1, 4, 2), ForwardOptions(statistics, is_training=True))
+    assert statistics.equal(network.initialize_statistics(2))
+
+
 def test_pretrained_members_differ_in_the_last_layer_alone(generator):
     weights = ModuleNetwork(nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1)), is_pretrained=True).initialize_weights(
         2, generator

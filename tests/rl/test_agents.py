@@ -83,6 +83,13 @@ def test_psrl_learns_river_swim_and_its_posterior_holds_the_true_value():
     assert abs(samples.mean() - exact.values[0]) < 3 * samples.std() < 0.5 * exact.values[0]
 
 
+def test_dqn_values_stay_bounded_where_every_reward_is_negative():
+    environment = rl.make_environment("CliffWalking-v1")
+    agent = build_agent(rl.BootstrappedDQNAgent, environment, num_members=3, learning_rate=0.005)
+    rl.train_agent(agent, environment, 2000)
+    assert agent.sample_action_values(36).max() < 4 * agent.value_scale < 500
+
+
 def test_bootstrapped_dqn_solves_deep_sea():
     environment = rl.DeepSea(6)
     agent = build_agent(rl.BootstrappedDQNAgent, environment)
@@ -191,7 +198,10 @@ def test_invalid_step_is_named():
 
 
 def test_nested_space_is_restored():
-    parts = {"b": spaces.Tuple([BOX, spaces.MultiBinary(2)]), "a": spaces.MultiDiscrete([2, 3], start=[1, 0])}
+    parts = {
+        "b": spaces.Tuple([BOX, spaces.MultiBinary(2)]),
+        "a": spaces.MultiDiscrete([2, 3], start=[1, 0], dtype=np.int32),
+    }
     space = spaces.Dict(list(parts.items()))
     assert list(build_space(describe_space(space, "observation")).items()) == list(space.items())
 

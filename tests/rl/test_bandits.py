@@ -35,6 +35,14 @@ def test_gaussian_posterior_with_known_noise():
     assert bandit.select_action() == 1
 
 
+@pytest.mark.parametrize(("cls", "context"), [(GaussianBandit, None), (ContextualBandit, [1.0])])
+def test_equal_rewards_do_not_imply_certainty(cls, context):
+    bandit = cls(2)
+    for index in range(13):
+        bandit.update(index % 2, 0.1, context)
+    np.testing.assert_array_equal(bandit.compute_interval(0.9, context), [[-np.inf] * 2, [np.inf] * 2])
+
+
 def test_contextual_posterior_is_that_of_linear_regression():
     random, bandit = np.random.default_rng(0), ContextualBandit(1, prior_std=2.0, noise_std=0.5)
     design, rewards = np.column_stack([random.normal(size=(6, 2)), np.ones(6)]), random.normal(size=6)

@@ -14,6 +14,10 @@ from pai_torch.nn.mlp import BatchedMLP
 from pai_torch.nn.modules import ModuleNetwork
 
 
+def has_embedding(module: nn.Module | None) -> bool:
+    return module is not None and any(isinstance(x, nn.Embedding | nn.EmbeddingBag) for x in module.modules())
+
+
 @dataclass(frozen=True)
 class Architecture:
     """`kind` is "mlp", "cnn" or "module". `sizes` are the layers' of an MLP, or a CNN's channels and outputs."""
@@ -21,20 +25,34 @@ class Architecture:
     kind: str
     sizes: list[int]
     has_constant_output: bool = False
+    takes_indices: bool = False
 
     @classmethod
     def from_module(
         cls, module: nn.Module, example: Tensor, allowed_sizes: tuple[int, ...], learns_noise: bool
     ) -> Self:
         """A module with no noise output gets a constant one."""
-        network = ModuleNetwork(module)
-        try:
-            size = network(network.initialize_weights(1, torch.Generator()), example).shape[-1]
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(f"network fails on inputs of shape {tuple(example.shape[1:])}: {error}") from error
+        network, causes = ModuleNetwork(module), []
+        # An embedding layer may get its indices as they are, or from a column that the module converts.
+        for takes_indices in (False, True)[: 1 + has_embedding(module)]:
+            try:
+                outputs = network(
+                    network.initialize_weights(1, torch.Generator()),
+                    example.long() if takes_indices else example.float(),
+                )
+                break
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                causes.append(error)
+        else:
+            raise InputError(f"network fails on inputs of shape {tuple(example.shape[1:])}: {causes[-1]}") from causes[
+                -1
+            ]
+        if network.returns_probabilities(example.long() if takes_indices else example.float()):
+            raise InputError("network ends in a sigmoid or a softmax; remove it, since its outputs must be unbounded")
+        size = outputs.shape[-1]
         if size not in allowed_sizes:
             raise InputError(f"network must have {' or '.join(map(str, allowed_sizes))} outputs, but has {size}")
-        return cls("module", [size], learns_noise and size == 1)
+        return cls("module", [size], learns_noise and size == 1, takes_indices)
 
     def build_network(self, module: nn.Module | None, is_pretrained: bool, seed: int = 0) -> Network:
         if self.kind == "mlp":

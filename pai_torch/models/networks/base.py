@@ -13,13 +13,13 @@ from typing import Any, ClassVar, Self
 import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from pai_torch.core.errors import ConvergenceWarning, InputError, NonFiniteError
 from pai_torch.core.seeding import seed_global_generators
 from pai_torch.core.validation import check_count, check_positive
 from pai_torch.models.base import Estimator, RandomState
-from pai_torch.models.networks.architecture import Architecture
+from pai_torch.models.networks.architecture import Architecture, has_embedding
 from pai_torch.models.networks.encoding import FeatureEncoding
 from pai_torch.models.networks.fitting import NetworkFit
 from pai_torch.models.networks.inputs import compute_digest, convert_array, scan_loader
@@ -76,7 +76,7 @@ class NetworkEstimator(Estimator):
     _DEFAULT_HIDDEN_SIZES: ClassVar[tuple[int, ...]] = (64, 64)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """`X` is a table, an array with more axes, or a `DataLoader` of (inputs, targets)."""
+        """`X` is a table, an array with more axes, or a `DataLoader` or `Dataset` of (inputs, targets)."""
         self._check_parameters()
         # A fit that fails leaves an unfitted model, never a mixture of two fits.
         for name in [name for name in vars(self) if name.endswith("_")]:
@@ -88,11 +88,13 @@ class NetworkEstimator(Estimator):
         }
         settings |= {"estimator": type(self).__name__, "hidden_sizes": list(self._get_hidden_sizes())}
         if self.checkpoint_path:
-            parts = [inputs] * isinstance(inputs, Tensor) + [
-                targets,
-                *(self.network.parameters() if self.network else ()),
-            ]
-            settings["data_digest"] = digest + "".join(compute_digest(x.detach()) for x in parts)  # type: ignore[union-attr]
+            # A module that is built again has other initial values, which a resumed run does not use.
+            parameters = list(self.network.parameters()) if self.network else []
+            tensors = [targets, *(x.detach() for x in parameters if not x.requires_grad)]
+            settings["network_shapes"] = [list(x.shape) for x in parameters]
+            settings["data_digest"] = digest + "".join(
+                compute_digest(x) for x in [inputs, *tensors] if isinstance(x, Tensor)
+            )
         ignored = "checkpoint_path", "device", "show_progress"
         checkpoint = Checkpoint(self.checkpoint_path, {name: x for name, x in settings.items() if name not in ignored})
         seed = checkpoint.load_stage("seed", lambda: int(torch.randint(2**62, (), generator=self._create_generator())))
@@ -100,8 +102,6 @@ class NetworkEstimator(Estimator):
             fit = self._prepare_fit(inputs, targets, getattr(X, "batch_size", None), seed, checkpoint)
             posterior, self.calibration_ = self._fit_posterior(fit)
         self._posterior, self.history_ = posterior.move_to(torch.device("cpu")), fit.report.pop("history")
-        if isinstance(self._network, ModuleNetwork):
-            self._network.module.cpu()
         self._residual: SupportResidual | None = None
         is_linear = self.network is None and not self._get_hidden_sizes()
         if isinstance(inputs, Tensor) and self._encoding and fit.validation_rows and not is_linear:
@@ -110,6 +110,11 @@ class NetworkEstimator(Estimator):
         if not self.converged_:
             warnings.warn("; ".join(self.report_["problems"]), ConvergenceWarning, stacklevel=2)
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(network := getattr(self, "_network", None), ModuleNetwork):
+            network.module.cpu()
+        return super().__getstate__()
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "converged_")
@@ -209,6 +214,8 @@ class NetworkEstimator(Estimator):
         """Return the inputs and, for a loader, its targets and its digest."""
         if not reset:
             check_is_fitted(self)
+        if isinstance(X, Dataset):
+            X = DataLoader(X, batch_size=64)
         scanned = scan_loader(X) if isinstance(X, DataLoader) else None
         inputs = scanned.inputs if scanned else X
         if not isinstance(inputs, LoaderInputs):
@@ -227,10 +234,8 @@ class NetworkEstimator(Estimator):
         return inputs, scanned and scanned.targets, scanned.digest if scanned else ""
 
     def _encode(self, inputs: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        if self.network is not None and any(
-            isinstance(x, nn.Embedding | nn.EmbeddingBag) for x in self.network.modules()
-        ):
-            return inputs.long() if inputs.equal(inputs.long().to(inputs.dtype)) else inputs.to(dtype)
+        if self._architecture.takes_indices:
+            return inputs.long()
         return (self._encoding(inputs) if self._encoding else inputs).to(dtype)
 
     def _build_rows(self, inputs: Tensor | LoaderInputs, targets: Tensor, dtype: torch.dtype) -> Rows:
@@ -246,12 +251,14 @@ class NetworkEstimator(Estimator):
     ) -> NetworkFit:
         is_table, hidden_sizes = len(self.row_shape_) == 1, self._get_hidden_sizes()
         self._encoding: FeatureEncoding | None = None
-        if isinstance(inputs, Tensor) and is_table and not (self.pretrained or self._has_stated_prior):
+        is_unscaled = self.pretrained or self._has_stated_prior or has_embedding(self.network)
+        if isinstance(inputs, Tensor) and is_table and not is_unscaled:
             self._encoding = FeatureEncoding.from_features(inputs, has_bins=self.network is None and bool(hidden_sizes))
-        rows, sizes = self._build_rows(inputs, targets, torch.float32), self._get_output_sizes()
+        sizes = self._get_output_sizes()
         if self.network is not None:
-            example = next(rows.select_rows(torch.arange(len(rows))[:2]).iterate_chunks())[0]
-            self._architecture = Architecture.from_module(self.network, example.cpu(), sizes, self._learns_noise)
+            first_rows = torch.arange(min(2, len(inputs)))
+            example = next(Rows(inputs, targets, first_rows, encode=self._encoding).iterate_chunks())[0]
+            self._architecture = Architecture.from_module(self.network, example, sizes, self._learns_noise)
         elif is_table:
             # Without a hidden layer, the model is linear regression with one noise level.
             is_constant = self._learns_noise and not hidden_sizes
@@ -265,6 +272,7 @@ class NetworkEstimator(Estimator):
                 "the default one takes vectors or (channel, height, width)"
             )
         self._network = self._architecture.build_network(self.network, self.pretrained, seed)
+        rows = self._build_rows(inputs, targets, torch.float32)
         num_held_out, max_steps = self._count_validation_rows(len(rows)), self.max_steps
         if num_held_out and len(rows) < _MIN_NUM_ROWS:
             num_held_out, max_steps = 0, _NUM_MINIMAL_STEPS

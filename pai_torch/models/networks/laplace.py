@@ -40,7 +40,9 @@ def build_laplace_posterior(
             outputs = network.apply_parameters([*parameters[:-count], *tail], row[None, None], options)[0, 0]
             return fit.likelihood.whiten_outputs(outputs, outputs.detach())
 
-        return torch.cat([x.flatten(1) for x in torch.func.jacrev(compute_whitened)(parameters[-count:])], 1)
+        # oneDNN's recurrent layers have no batched gradient.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return torch.cat([x.flatten(1) for x in torch.func.jacrev(compute_whitened)(parameters[-count:])], 1)
 
     num_outputs = network(mode, next(rows.iterate_chunks())[0][:, :1], options).shape[-1]
     limit = math.ceil(_MAX_NUM_MULTIPLICATIONS / (num_outputs * size**2))
