@@ -140,7 +140,7 @@ class BootstrappedDQNAgent(NetworkAgent):
         next_values = (self._network(self.tensors["target"], inputs[1:]) + next_prior).gather(2, best_actions)[..., 0]
         # A maximum over noisy values is too high, and the error compounds. It is limited by the lower of two
         # estimates, and by what the observed rewards and the prior allow.
-        limit = self.max_reward / (1 - self.discount) / self.value_scale + _PRIOR_MARGIN * self.prior_scale
+        limit = (self.max_reward / (1 - self.discount) + _PRIOR_MARGIN * self.prior_scale) / self.value_scale
         next_values = next_values.minimum(best_values[..., 0]).clamp(max=limit)
         targets = outcomes[:, 0] / self.value_scale + self.discount * outcomes[:, 1] * next_values
         with torch.enable_grad():
