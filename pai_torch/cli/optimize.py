@@ -22,6 +22,7 @@ import click
 import filelock
 
 from pai_torch.cli.outputs import check_output_files
+from pai_torch.cli.table_options import add_format_options
 from pai_torch.cli.trial_process import parse_command
 from pai_torch.cli.trial_study import Study
 from pai_torch.cli.trial_summary import format_summary, summarize_trials
@@ -48,10 +49,7 @@ _DEFAULT_NUM_TRIALS = 30
 @click.option("--timeout", type=click.FloatRange(0, 1e9, min_open=True), help="With --command: seconds for each trial.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: that of SPACE, or 0]")
 @click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
-@click.option("--sheet", help="The name or number of the Excel sheet.")
-@click.option("--encoding", default="utf-8-sig", help="The encoding of a text file.  [default: UTF-8]")
-@click.option("--header-row", type=click.IntRange(min=1), help="The number of the row with the column names.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where 1,234 is ambiguous.")
+@add_format_options
 @click.option("--plot/--no-plot", default=True, help="Redraw <table>-optimization.png beside the table.")
 @click.option("--json", "print_json", is_flag=True, help="Print the summary as JSON.")
 def optimize_trials(

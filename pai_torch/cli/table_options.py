@@ -25,11 +25,13 @@ METHOD_NAMES = ("hmc", "nuts", "laplace", "svi", "sgld", "sghmc")
 _PROGRAM_OPTION = click.option(
     "--program", metavar="FILE.py:NAME", help="For --model-type pyro.  [default: robust regression]"
 )
-_FILE_OPTIONS = (
+_FORMAT_OPTIONS = (
     click.option("--sheet", help="The name or number of the Excel sheet."),
     click.option("--encoding", default="utf-8-sig", help="The encoding of a text file.  [default: UTF-8]"),
     click.option("--header-row", type=click.IntRange(min=1), help="The number of the row with the column names."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where 1,234 is ambiguous."),
+)
+_FILE_OPTIONS = (
     click.option("--date-order", type=click.Choice(["dmy", "mdy"], False), help="Where 01/02/2024 is ambiguous."),
     click.option("--plot/--no-plot", default=True, help="Draw the result in a PNG file beside the output."),
     click.option("--json", "print_json", is_flag=True, help="Print the summary as JSON."),
@@ -49,8 +51,12 @@ _TRAINING_OPTIONS = (
 )
 
 
+def add_format_options(function: Command) -> Command:
+    return reduce(lambda command, option: option(command), reversed(_FORMAT_OPTIONS), function)
+
+
 def add_input_output_options(function: Command) -> Command:
-    return reduce(lambda command, option: option(command), reversed(_FILE_OPTIONS), function)
+    return add_format_options(reduce(lambda command, option: option(command), reversed(_FILE_OPTIONS), function))
 
 
 def add_file_options(function: Command) -> Command:

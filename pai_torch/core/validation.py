@@ -47,6 +47,11 @@ def check_positive(value: float, name: str) -> None:
         raise InputError(f"{name} must be one positive number, got {value!r}")
 
 
+def check_fraction(value: float, name: str) -> None:
+    if not 0 <= value <= 1:
+        raise InputError(f"{name} must be from 0 to 1, got {value!r}")
+
+
 def check_seed(seed: int | None) -> None:
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
         raise InputError(f"seed must be an integer from 0 to 2**64 - 1, got {seed!r}")

@@ -8,8 +8,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from pai_torch.core.errors import InputError, NonFiniteError
-from pai_torch.core.validation import check_nonnegative
+from pai_torch.core.errors import NonFiniteError
+from pai_torch.core.validation import check_fraction, check_nonnegative
 from pai_torch.models.standardization import compute_center_and_scale
 from pai_torch.nn.adam import create_adam_state, step_adam
 from pai_torch.nn.mlp import BatchedMLP
@@ -50,8 +50,7 @@ class BootstrappedDQNAgent(NetworkAgent):
         super().__post_init__()
         check_discount(self.discount)
         check_nonnegative(self.prior_scale, "prior_scale")
-        if not 0 <= self.epsilon <= 1:
-            raise InputError(f"epsilon must be from 0 to 1, got {self.epsilon!r}")
+        check_fraction(self.epsilon, "epsilon")
         self._actions, size = self._get_discrete_actions(), self._get_observation_size()
         self._is_indexed = isinstance(self.observation_space, spaces.Discrete)
         self._network = BatchedMLP([size, *self.hidden_sizes, len(self._actions)])

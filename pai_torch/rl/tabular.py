@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pai_torch.core.errors import InputError
-from pai_torch.core.validation import check_positive
+from pai_torch.core.validation import check_fraction, check_positive
 from pai_torch.rl.agent import Agent
 from pai_torch.rl.learner import convert_reward, update_moments
 from pai_torch.rl.mdp import check_discount, run_policy_iteration
@@ -49,8 +48,7 @@ class QLearningAgent(_TabularAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 <= self.epsilon <= 1:
-            raise InputError(f"epsilon must be from 0 to 1, got {self.epsilon!r}")
+        check_fraction(self.epsilon, "epsilon")
         self.action_values, self.counts = self._create_table(), self._create_table()
 
     def select_action(self, observation: Any, *, explore: bool = True) -> int:
