@@ -132,7 +132,9 @@ def main() -> None:
                     break
             print(
                 f"{name}: {family.__name__} NLL {nll:.2f} in {seconds:.2f} s, "
-                f"peer {peer_nll:.2f} in {peer_seconds:.2f} s: {seconds / peer_seconds:.2f} (target {target})",
+                f"peer {peer_nll:.2f} in {peer_seconds:.2f} s: {seconds / peer_seconds:.2f} (target {target})"
+                + ", NOT REACHED"
+                * (nll > peer_nll),
                 flush=True,
             )
 
