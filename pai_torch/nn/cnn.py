@@ -1,4 +1,4 @@
-"""The default network for images."""
+"""The default network for images. Saved models rebuild it, so its layers are part of the file format."""
 
 from torch import nn
 

@@ -10,7 +10,7 @@ import scipy.stats
 import torch
 import torchvision
 from pyro.infer import TraceMeanField_ELBO
-from sklearn.datasets import load_digits, make_blobs
+from sklearn.datasets import load_digits, make_blobs, make_friedman1
 from torch import nn
 from torch.utils.data import (
     BatchSampler,
@@ -175,6 +175,15 @@ def test_epistemic_variance_grows_away_from_the_data_and_shrinks_with_more(famil
     assert ((far.mean - torch.tensor(2 * GAP_AND_BEYOND[:, 0]).sin()).abs() < 3 * far.std).all()
 
 
+def test_intervals_cover_with_few_rows():
+    coverages = []
+    for seed in range(6):
+        X, y = make_friedman1(220, 5, noise=1, random_state=seed)
+        model = MCDropoutRegressor(random_state=seed).fit(X[:20], y[:20])
+        coverages.append(compute_coverage(model.predict_distribution(X[20:]), y[20:]))
+    assert np.mean(coverages) > 0.8
+
+
 def test_uncalibrated_ensemble_is_the_mixture_of_its_members():
     (X, y), rows = generate_gap_data(50), torch.tensor(GAP_AND_BEYOND)
     model = DeepEnsembleRegressor(validation_fraction=0, max_steps=100, random_state=0).fit(X, y)
@@ -336,6 +345,12 @@ def test_checkpoint_of_an_earlier_release_resumes(tmp_path):
     model = DeepEnsembleRegressor(hidden_sizes=(4,), max_steps=200, checkpoint_path=path).fit(X, 2 * X[:, 0])
     assert model.history_[0] == [10, pytest.approx(-0.11061642)]
     assert model.score(X, 2 * X[:, 0]) > 0.9
+
+
+def test_image_classifier_of_an_earlier_release_predicts_the_same():
+    model = load_model(Path(__file__).parents[1] / "data" / "models" / "image_classifier_v1.safetensors")
+    images = load_digits(n_class=2).images[40:42, None] / 16
+    np.testing.assert_allclose(model.predict_proba(images)[:, 0], [0.035923, 0.769839], atol=1e-4)
 
 
 class Fragile(nn.Linear):

@@ -32,22 +32,17 @@ class Architecture:
         cls, module: nn.Module, example: Tensor, allowed_sizes: tuple[int, ...], learns_noise: bool
     ) -> Self:
         """A module with no noise output gets a constant one."""
-        network, causes = ModuleNetwork(module), []
+        network = ModuleNetwork(module)
         # An embedding layer may get its indices as they are, or from a column that the module converts.
-        for takes_indices in (False, True)[: 1 + has_embedding(module)]:
+        for takes_indices in (False, True):
+            inputs = example.long() if takes_indices else example.float()
             try:
-                outputs = network(
-                    network.initialize_weights(1, torch.Generator()),
-                    example.long() if takes_indices else example.float(),
-                )
+                outputs = network(network.initialize_weights(1, torch.Generator()), inputs)
                 break
             except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-                causes.append(error)
-        else:
-            raise InputError(f"network fails on inputs of shape {tuple(example.shape[1:])}: {causes[-1]}") from causes[
-                -1
-            ]
-        if network.returns_probabilities(example.long() if takes_indices else example.float()):
+                if takes_indices or not has_embedding(module):
+                    raise InputError(f"network fails on inputs of shape {tuple(inputs.shape[1:])}: {error}") from error
+        if network.returns_probabilities(inputs):
             raise InputError("network ends in a sigmoid or a softmax; remove it, since its outputs must be unbounded")
         size = outputs.shape[-1]
         if size not in allowed_sizes:

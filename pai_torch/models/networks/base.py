@@ -41,7 +41,8 @@ _MAX_NUM_ENCODED_VALUES = 2**26
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class NetworkEstimator(Estimator):
-    """
+    """A network with a posterior over its weights, trained with early stopping and calibrated on held-out rows.
+
     Args:
         network: A `torch.nn.Module`, which is copied. Default: an MLP for a table, and a small CNN for images.
         pretrained: Keep the weights of `network` in every member, center the prior on them, and do not scale inputs.
@@ -278,9 +279,7 @@ class NetworkEstimator(Estimator):
             num_held_out, max_steps = 0, _NUM_MINIMAL_STEPS
         settings = TrainingSettings(
             max_steps or (_MAX_STEPS if num_held_out else _NUM_UNVALIDATED_STEPS),
-            self.batch_size
-            or max(8 * bool(batch_size), batch_size or 0)
-            or min(512, max(64, 32 * (math.isqrt(len(rows)) // 22))),
+            self.batch_size or _select_batch_size(len(rows), batch_size),
             self.learning_rate or (2e-4 if self.pretrained else 1e-2 if self._architecture.kind == "mlp" else 2e-3),
             seed,
             show_progress=self.show_progress,
@@ -316,6 +315,11 @@ class NetworkEstimator(Estimator):
                 if self._residual:
                     stds = self._residual.compute_stds(chunk[0, :, : self.row_shape_[0]].cpu())
                 yield indices.cpu(), outputs, stds
+
+
+def _select_batch_size(num_rows: int, loader_batch_size: int | None) -> int:
+    """A loader's default size of 1 is too small for batch normalization."""
+    return max(8, loader_batch_size) if loader_batch_size else min(512, max(64, 32 * (math.isqrt(num_rows) // 22)))
 
 
 def _order_for_validation(targets: Tensor, generator: torch.Generator) -> Tensor:

@@ -20,6 +20,7 @@ type Calibration = dict[str, float]
 # Relative to the standard deviation of the targets.
 _MIN_NOISE_STD = 1e-4
 MIN_NUM_COMPONENTS = 32
+_NUM_SUFFICIENT_ROWS = 40
 
 
 class Likelihood(ABC):
@@ -126,6 +127,10 @@ class GaussianLikelihood(Likelihood):
         """Widen the result, since the same rows selected the training step and the calibration."""
         calibration, loss = super().fit_calibration(outputs, targets)
         inflation = 1 + 4 / len(targets)
+        if self.noise_std is None:
+            # A few rows cannot show where the predicted noise is too low, so every row gets a share of their error.
+            share = max(0.0, 1 - len(targets) / _NUM_SUFFICIENT_ROWS) ** 2
+            calibration["noise_floor"] += share * float((outputs[..., 0].mean(0) - targets).square().mean())
         powers = {"noise_scale": 1, "noise_floor": 1, "spread": 0.5}
         return {name: value * inflation ** powers.get(name, 0) for name, value in calibration.items()}, loss
 
