@@ -38,7 +38,9 @@ class DynamicsEnsemble:
 
         def compute_loss(weights: Tensor, inputs: Tensor, labels: Tensor, _: ForwardOptions) -> Tensor:
             outputs, logits = self._split_outputs(self.network(weights, inputs))
-            losses = _LIKELIHOOD.compute_losses(outputs, labels[..., :-1]).sum(-1)
+            # Weighting by the deviation (β-NLL; Seitzer et al., 2022) keeps a poor fit from passing as noise.
+            stds = _LIKELIHOOD.split_outputs(outputs.detach())[1]
+            losses = (stds * _LIKELIHOOD.compute_losses(outputs, labels[..., :-1])).sum(-1)
             return (losses + functional.softplus(logits * (1 - 2 * labels[..., -1]))).mean(1).sum()
 
         state = TrainingState.from_weights(weights, self.network.initialize_statistics(len(weights)))

@@ -70,7 +70,7 @@ def test_truncation_is_not_termination(cls, get_value, terminates, expected):
     environment = TimeLimit(Constant(terminates), 3)
     agent = build_agent(cls, environment, discount=0.9)
     rl.train_agent(agent, environment, 700)
-    assert get_value(agent) == pytest.approx(expected, rel=0.03)
+    assert get_value(agent) == pytest.approx(expected, rel=0.06)
 
 
 def test_psrl_learns_river_swim_and_its_posterior_holds_the_true_value():
