@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from pai_torch.bayesopt.box import Array
 from pai_torch.bayesopt.kernel import SpaceKernel
 from pai_torch.bayesopt.space import SearchSpace
+from pai_torch.models.gp.calibration import INFLATION_PER_HYPERPARAMETER
 from pai_torch.models.gp.marginal_likelihood import Observations, compute_loss
 from pai_torch.models.gp.optimization import HyperparameterSearch
 from pai_torch.models.gp.posterior import LatentPosterior, condition_exactly
@@ -86,7 +87,7 @@ class Surrogate:
         """Return the posterior median of the noise-free outcome and its central interval, with shape (3, point)."""
         means, variances = self.posterior.compute_marginals(self.prior, points)
         # Fitted hyperparameters make the variances too small, by the same factor as in GPRegressor.
-        inflation = 1 + 1.5 * len(self.warm_start["position"]) / len(self.observations)
+        inflation = 1 + INFLATION_PER_HYPERPARAMETER * len(self.warm_start["position"]) / len(self.observations)
         half_widths = widening * NormalDist().inv_cdf((1 + probability) / 2) * (inflation * variances).sqrt()
         bounds = np.sort(self.transform.invert(torch.stack([means - half_widths, means + half_widths])), axis=0)
         return np.vstack([self.transform.invert(means), bounds])

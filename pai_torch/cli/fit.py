@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from pai_torch.cli.outputs import check_output_files
+from pai_torch.cli.outputs import build_sibling_path, check_output_files
 from pai_torch.cli.table_options import METHOD_NAMES, MODEL_TYPES, NETWORK_TYPES, add_training_options
 from pai_torch.cli.training_images import TrainingImages
 from pai_torch.cli.training_table import TrainingTable
@@ -65,12 +65,11 @@ def fit_model(
     if options["program"] and model_type != "pyro":
         raise click.UsageError(f"--program does not apply to --model-type {model_type}")
     output = output or Path("models", f"{data_path.absolute().stem}-{model_type}.safetensors")
-    stem = output.name.removesuffix(".safetensors")
-    figure_path = output.with_name(f"{stem}.png") if plot and output.name else None
+    figure_path = build_sibling_path(output, ".png") if plot and output.name else None
     check_output_files([path for path in (output, figure_path) if path], [data_path], force=force)
     parameters = {name: options.pop(name) for name in _ESTIMATOR_OPTIONS}
     if is_network := model_type in NETWORK_TYPES:
-        parameters["checkpoint_path"] = output.with_name(f"{stem}.checkpoint.safetensors")
+        parameters["checkpoint_path"] = build_sibling_path(output, ".checkpoint.safetensors")
     # A network shows its own progress.
     with show_activity("Fitting", enabled=not is_network):
         data = (

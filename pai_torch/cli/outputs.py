@@ -1,10 +1,15 @@
-"""The check that a command makes on its output files before the long computation."""
+"""The paths of a command's output files, and the check that it makes on them before the long computation."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from pai_torch.core.errors import InputError
+
+
+def build_sibling_path(model_path: Path, suffix: str) -> Path:
+    """Return the path of a saved model's figure or checkpoint."""
+    return model_path.with_name(model_path.name.removesuffix(".safetensors") + suffix)
 
 
 def check_output_files(paths: Sequence[Path], input_paths: Sequence[Path], *, force: bool) -> None:

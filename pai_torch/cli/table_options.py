@@ -1,6 +1,6 @@
 """The options that the commands on tables share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import click
@@ -51,12 +51,16 @@ _TRAINING_OPTIONS = (
 )
 
 
+def _add_options(options: Sequence[Callable[[Command], Command]], function: Command) -> Command:
+    return reduce(lambda command, option: option(command), reversed(options), function)
+
+
 def add_format_options(function: Command) -> Command:
-    return reduce(lambda command, option: option(command), reversed(_FORMAT_OPTIONS), function)
+    return _add_options(_FORMAT_OPTIONS, function)
 
 
 def add_input_output_options(function: Command) -> Command:
-    return add_format_options(reduce(lambda command, option: option(command), reversed(_FILE_OPTIONS), function))
+    return add_format_options(_add_options(_FILE_OPTIONS, function))
 
 
 def add_file_options(function: Command) -> Command:
@@ -64,4 +68,4 @@ def add_file_options(function: Command) -> Command:
 
 
 def add_training_options(function: Command) -> Command:
-    return reduce(lambda command, option: option(command), reversed(_TRAINING_OPTIONS), add_file_options(function))
+    return _add_options(_TRAINING_OPTIONS, add_file_options(function))

@@ -17,7 +17,7 @@ from typing import Any
 
 import click
 
-from pai_torch.cli.outputs import check_output_files
+from pai_torch.cli.outputs import build_sibling_path, check_output_files
 from pai_torch.loading import save_model
 from pai_torch.plotting.agents import build_learning_figure
 from pai_torch.plotting.files import write_figure
@@ -87,8 +87,7 @@ def run_agent_training(
     from pai_torch import rl
 
     output = output or Path("models", f"{re.sub(r'[^\w.-]', '_', environment_name)}-{algorithm}.safetensors")
-    stem = output.name.removesuffix(".safetensors")
-    figure_path = output.with_name(f"{stem}.png") if plot and output.name else None
+    figure_path = build_sibling_path(output, ".png") if plot and output.name else None
     check_output_files([path for path in (output, figure_path) if path], [], force=force)
     class_name, parameters, default_num_steps = _ALGORITHMS[algorithm]
     cls, num_steps = getattr(rl, class_name), num_steps or default_num_steps
@@ -103,7 +102,7 @@ def run_agent_training(
             agent = cls(environment.observation_space, environment.action_space, **parameters)
         except TypeError as error:
             raise click.UsageError(f"an --agent-option of {agent_options} has the wrong type: {error}") from error
-        start_time, checkpoint_path = time.perf_counter(), output.with_name(f"{stem}.checkpoint.safetensors")
+        start_time, checkpoint_path = time.perf_counter(), build_sibling_path(output, ".checkpoint.safetensors")
         training = rl.train_agent(agent, environment, num_steps, seed=seed, checkpoint_path=checkpoint_path)
         seconds = round(time.perf_counter() - start_time, 2)
         save_model(agent, output)

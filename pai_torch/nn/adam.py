@@ -9,9 +9,7 @@ def create_adam_state(weights: Tensor) -> dict[str, Tensor]:
     return {"weights": weights, "first_moment": torch.zeros_like(weights), "second_moment": torch.zeros_like(weights)}
 
 
-def step_adam(
-    state: dict[str, Tensor], gradients: Tensor, step: int, learning_rate: float, weight_decay: float = 0.0
-) -> None:
+def step_adam(state: dict[str, Tensor], gradients: Tensor, step: int, learning_rate: float) -> None:
     """Update `state` in place. `step` counts the earlier updates."""
     adam(
         [state["weights"]],
@@ -21,12 +19,11 @@ def step_adam(
         [],
         [gradients.new_full((), step, dtype=torch.float32)],
         fused=True,
-        decoupled_weight_decay=True,
         amsgrad=False,
         beta1=0.9,
         beta2=0.99,
         lr=learning_rate,
-        weight_decay=weight_decay,
+        weight_decay=0.0,
         eps=1e-8,
         maximize=False,
     )

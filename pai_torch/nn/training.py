@@ -37,7 +37,6 @@ class TrainingSettings:
     batch_size: int
     learning_rate: float
     seed: int
-    weight_decay: float = 0.0
     # Validation starts at this step.
     min_steps: int = 0
     show_progress: bool = False
@@ -141,7 +140,7 @@ def _run_steps(
                 loss = objective(weights, inputs, targets, options)
                 (gradients,) = torch.autograd.grad(loss, weights)
                 rate = learning_rate * min(1, (step + 1) / _NUM_WARMUP_STEPS)
-                step_adam(tensors, gradients, step, rate, settings.weight_decay)
+                step_adam(tensors, gradients, step, rate)
                 tensors["average"].lerp_(tensors["weights"], 1 / (1 + _AVERAGED_FRACTION * step))
     return tensors, loss.detach()
 

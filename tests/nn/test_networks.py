@@ -98,9 +98,9 @@ def test_local_reparameterization_has_the_moments_of_sampled_weights(network, sh
 def test_adam_equals_the_library_optimizer(generator):
     parameter = torch.randn(2, 5, generator=generator, requires_grad=True)
     state = create_adam_state(parameter.detach().clone())
-    optimizer = torch.optim.AdamW([parameter], 0.1, (0.9, 0.99), weight_decay=0.2)
+    optimizer = torch.optim.Adam([parameter], 0.1, (0.9, 0.99))
     for step in range(5):
         parameter.grad = torch.randn(2, 5, generator=generator)
         optimizer.step()
-        step_adam(state, parameter.grad, step, 0.1, 0.2)
+        step_adam(state, parameter.grad, step, 0.1)
     torch.testing.assert_close(state["weights"], parameter.detach())

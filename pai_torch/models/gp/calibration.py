@@ -10,7 +10,7 @@ from pai_torch.models.gp.prior import GPPrior
 from pai_torch.models.gp.profiles import LogScaleProfile
 
 # Selected on scikit-learn's and statsmodels' data sets, for 90% coverage at 15 to 500 rows.
-_INFLATION_PER_HYPERPARAMETER, _PROFILE_WEIGHT = 1.5, 1.4
+INFLATION_PER_HYPERPARAMETER, _PROFILE_WEIGHT = 1.5, 1.4
 _DEGREES_OF_FREEDOM = (3, 4, 5, 7, 10, 15, 30)
 _MIN_LOG_LIKELIHOOD_GAIN = 3.0
 _BLOCK_SIZE, _MAX_NUM_BLOCKS = 1024, 8
@@ -30,7 +30,7 @@ def count_hyperparameters_per_row(prior: GPPrior, num_rows: int) -> float:
 
 def compute_variance_inflation(prior: GPPrior, num_rows: int) -> float:
     """Return the factor by which new errors exceed the fitted variance, as in Akaike's final prediction error."""
-    return 1 + _INFLATION_PER_HYPERPARAMETER * count_hyperparameters_per_row(prior, num_rows)
+    return 1 + INFLATION_PER_HYPERPARAMETER * count_hyperparameters_per_row(prior, num_rows)
 
 
 def fit_tails(prior: GPPrior, observations: Observations) -> tuple[float, float]:
