@@ -7,6 +7,7 @@ import click
 
 from pai_torch.cli.compare import compare_models
 from pai_torch.cli.deblur import deblur_image
+from pai_torch.cli.demo import run_tour
 from pai_torch.cli.evaluate_restoration import run_evaluation
 from pai_torch.cli.fit import fit_model
 from pai_torch.cli.infer import infer_program
@@ -22,6 +23,7 @@ from pai_torch.core.errors import InputError, NumericalError
 command_group = click.Group(
     "pai-torch",
     [
+        run_tour,
         inpaint_image,
         super_resolve_image,
         deblur_image,
