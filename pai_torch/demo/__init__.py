@@ -1,3 +1,3 @@
-"""The tour of `pai-torch demo`. Each module is an example to copy: `run_demo` returns a figure and a summary."""
+"""The tour of `pai-torch demo`. Each module is an example to copy: its `run_demo` returns a figure and its scores."""
 
 TOPICS = ("restoration", "linear", "logistic", "kalman", "gp", "networks", "optimization", "agents")
