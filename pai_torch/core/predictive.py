@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pai_torch.core.devices import create_generator, sample_standard_normal
 from pai_torch.core.errors import InputError
+from pai_torch.core.seeding import draw_seed
 from pai_torch.core.validation import TensorLike, check_count, check_probability, check_seed, convert_to_float64
 
 _NUM_BISECTIONS = 60
@@ -160,7 +161,7 @@ class StudentPredictive(PredictiveDistribution):
         return self.mean + self._scale * float(self._standard.ppf(probability))
 
     def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor:
-        random = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
+        random = np.random.default_rng(draw_seed(generator))
         return self.mean + self._scale * torch.from_numpy(self._standard.rvs((num_samples, len(self)), random))
 
 

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from pai_torch.core.metrics import compute_crps
 from pai_torch.core.predictive import PredictiveDistribution
-from pai_torch.core.seeding import seed_global_generators
+from pai_torch.core.seeding import draw_seed, seed_global_generators
 
 _NUM_MONTE_CARLO_SAMPLES = 4000
 
@@ -42,7 +42,7 @@ class SampledPredictive(PredictiveDistribution):
         return samples.T.contiguous().kthvalue(math.ceil(probability * len(samples))).values
 
     def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor:
-        samples = self._sample_all(num_samples, int(torch.randint(2**62, (), generator=generator)))
+        samples = self._sample_all(num_samples, draw_seed(generator))
         return samples[torch.randperm(len(samples), generator=generator)[:num_samples]]
 
     def _sample_all(self, min_num_samples: int, seed: int) -> Tensor:

@@ -14,6 +14,11 @@ def derive_seed(*keys: int | str) -> int:
     return int.from_bytes(hashlib.blake2b("/".join(map(str, keys)).encode(), digest_size=8).digest())
 
 
+def draw_seed(generator: torch.Generator) -> int:
+    """Return a seed from `generator`, for code that accepts no torch generator."""
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
+
+
 @contextmanager
 def seed_global_generators(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the generators of the CPU and of `device` within the block, for code that accepts no generator."""

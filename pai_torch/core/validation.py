@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -30,6 +31,11 @@ def convert_to_float64(values: TensorLike, name: str) -> Tensor:
     if not tensor.isfinite().all():
         raise InputError(f"{name} contains NaN or infinity")
     return tensor
+
+
+def check_choice(value: object, choices: Iterable[str], name: str) -> None:
+    if value not in (choices := tuple(choices)):
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
 def check_count(count: int, name: str, minimum: int = 1) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyro.poutine as poutine
@@ -14,7 +15,7 @@ from torch.distributions import biject_to
 
 from pai_torch.core.errors import InputError
 from pai_torch.inference.likelihoods import sum_log_density
-from pai_torch.inference.program import BoundProgram, SiteHandler, report_program_errors
+from pai_torch.inference.program import BoundProgram, SiteHandler, call_with_dtype_fallback, report_program_errors
 from pai_torch.inference.structure import (
     ProgramStructure,
     get_unconstrained_shape,
@@ -34,16 +35,7 @@ class ProgramDensity:
     """Each evaluation rebuilds the transforms, since a support may depend on another latent value."""
 
     def __init__(self, program: BoundProgram) -> None:
-        try:
-            self._bind(program.convert_arguments())
-        except InputError as error:
-            # A program that holds float32 tensors or modules of its own cannot multiply them with float64 ones.
-            if not (isinstance(error.__cause__, RuntimeError) and "double" in str(error.__cause__).lower()):
-                raise
-            self._bind(program.convert_arguments(dtype=torch.float32))
-
-    def _bind(self, program: BoundProgram) -> None:
-        self.program, self.structure = program, inspect_program(program)
+        self.program, self.structure = call_with_dtype_fallback(lambda x: (x, inspect_program(x)), program)
         self.size, supports = self.structure.size, self.structure.discrete_supports
         scalar_supports = [support for support in supports.values() if support is not None]
         self._assignments: list[Sites] | None = None
@@ -110,18 +102,15 @@ class _DensityHandler(SiteHandler):
         super().__init__(self._visit_site)
         self._structure, self._rows, self._discrete_values = structure, rows, discrete_values
         sizes = [site.shape.numel() for site in structure.latents.values()]
-        self._position, self._parts = (
-            position,
-            dict(zip(structure.latents, position.split(sizes) if sizes else (), strict=True)),
-        )
-        self._is_scored = is_scored
+        self._parts = dict(zip(structure.latents, position.split(sizes) if sizes else (), strict=True))
+        self._position, self._is_scored = position, is_scored
         self.terms: list[tuple[str, Tensor]] = []
         self.values: Sites = {}
 
     def run(self, program: BoundProgram, wrapped: Any = None, *, validate: bool = False) -> None:
         """`wrapped` replaces the program's function, and already applies this handler."""
         if wrapped is not None:
-            program = BoundProgram(wrapped, program.args, program.kwargs, program.device, program.dtype)
+            program = replace(program, function=wrapped)
         self.is_validating = validate
         handler = self if wrapped is None else SiteHandler(lambda site: None)
         program.run(handler, lambda name, size, subsample_size: self._rows.get(name), validate=validate)

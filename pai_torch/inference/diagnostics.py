@@ -20,7 +20,16 @@ _MAX_NUM_SCREENED_VALUES, _MAX_NUM_DIAGNOSED_SAMPLES = 32, 10_000
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """The worst value of each over the sites. Those that do not apply to a method are None."""
+    """The worst value of each diagnostic over the sites. Those that do not apply to a method are None.
+
+    Attributes:
+        r_hat: The rank-normalized split R-hat. It must be under 1.01.
+        nested_r_hat: The R-hat between groups of chains that share a starting point, for "hmc" with 32 chains or more.
+        ess_bulk: The bulk effective sample size, over all chains.
+        ess_tail: The effective sample size of the 5% and 95% quantiles.
+        pareto_k: The tail index of the importance weights of a Gaussian approximation. It must be at most 0.7.
+        problems: One message for each convergence condition that failed.
+    """
 
     r_hat: float | None = None
     nested_r_hat: float | None = None
@@ -42,10 +51,14 @@ def compute_chain_statistics(values: Tensor) -> dict[str, np.ndarray]:
         }
 
 
+def has_excess_divergences(is_divergent: Tensor) -> bool:
+    return int(is_divergent.sum()) > is_divergent.numel() // _NUM_TRANSITIONS_PER_DIVERGENCE
+
+
 def diagnose_chains(values: Tensor, is_divergent: Tensor, min_ess: float, *, is_nested: bool) -> Diagnostics:
     """Judge (chain, sample, column) values. The ESS of a long run is extrapolated from some chains."""
     num_divergences, problems = int(is_divergent.sum()), []
-    if num_divergences > is_divergent.numel() // _NUM_TRANSITIONS_PER_DIVERGENCE:
+    if has_excess_divergences(is_divergent):
         problems.append(f"{num_divergences:,} transitions diverged")
     values = _screen_columns(values.double())
     # Ranking every sample of a long run would take longer than drawing it, so ArviZ gets a part of the chains.

@@ -67,9 +67,8 @@ def step_hmc(
         positions = positions.addcmul(step_sizes, metric.apply(momenta))
     values, gradients = target.evaluate(positions)
     momenta.addcmul_(step_sizes, metric.apply_transpose(gradients), value=0.5)
-    log_ratios = (values - state.values + (initial_momenta.square() - momenta.square()).sum(1) / 2).nan_to_num(
-        -math.inf
-    )
+    kinetic_decrease = (initial_momenta.square() - momenta.square()).sum(1) / 2
+    log_ratios = (values - state.values + kinetic_decrease).nan_to_num(-math.inf)
     rates = log_ratios.clamp(max=0).exp()
     is_accepted = torch.rand(len(rates), generator=generator, dtype=rates.dtype, device=rates.device) < rates
     mask = is_accepted[:, None]
@@ -84,10 +83,8 @@ def step_hmc(
 class EnsembleHMC:
     def __init__(self, target: Target, positions: Tensor, generator: torch.Generator) -> None:
         self._target, self._generator = target, generator
-        self.state, self.metric = (
-            ChainState(positions, *target.evaluate(positions)),
-            Preconditioner.build_identity(positions),
-        )
+        self.state = ChainState(positions, *target.evaluate(positions))
+        self.metric = Preconditioner.build_identity(positions)
         self._step_size, self._length, self.num_gradients = 0.5, _MIN_LENGTH, 0
         self._divergent_step_size = math.inf
 
@@ -116,11 +113,8 @@ class EnsembleHMC:
     def approach(self) -> None:
         """Bring the chains to the posterior's bulk. Each has its own step size, since their curvatures differ."""
         size, num_chains = self._target.size, len(self.state.values)
-        step_sizes, last_level, num_calm_windows = (
-            1 / (1 + self.state.gradients.norm(dim=1, keepdim=True)).sqrt(),
-            -math.inf,
-            0,
-        )
+        step_sizes = 1 / (1 + self.state.gradients.norm(dim=1, keepdim=True)).sqrt()
+        last_level, num_stationary_windows = -math.inf, 0
         for _ in range(_MAX_NUM_APPROACH_WINDOWS):
             states = []
             for _ in range(_WINDOW_LENGTH):
@@ -140,9 +134,9 @@ class EnsembleHMC:
             self._refine_metric(states)
             ratio = (momentum_scales / self.metric.apply_transpose(self.state.gradients).norm()).nan_to_num(1.0)
             step_sizes = (step_sizes[chains] * ratio).clamp(1e-100, 1.0)
-            is_calm = level - last_level < 1 + 2 * (size / num_chains) ** 0.5 and not is_outlier.any()
-            last_level, num_calm_windows = level, num_calm_windows + 1 if is_calm else 0
-            if num_calm_windows == 2:
+            is_stationary = level - last_level < 1 + 2 * (size / num_chains) ** 0.5 and not is_outlier.any()
+            last_level, num_stationary_windows = level, num_stationary_windows + 1 if is_stationary else 0
+            if num_stationary_windows == 2:
                 break
         self._step_size = float(step_sizes.median())
 

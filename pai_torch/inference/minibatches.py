@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pai_torch.core.devices import sample_standard_normal
 from pai_torch.inference.hmc import EnsembleHMC
 from pai_torch.inference.laplace import GaussianApproximation, find_mode, fit_laplace
 from pai_torch.inference.preconditioning import MAX_DENSE_SIZE
@@ -15,7 +16,7 @@ def find_starting_approximation(target: Target, generator: torch.Generator) -> G
     """Return the Laplace approximation if it is cheap and fits, and otherwise the moments of a short run of HMC."""
     if target.size <= MAX_DENSE_SIZE:
         laplace = fit_laplace(target, find_mode(target, generator))
-        noise = torch.randn(16, target.size, generator=generator, dtype=torch.float64, device=target.device)
+        noise = sample_standard_normal((16, target.size), generator)
         values = target.compute_values(
             laplace.mean + laplace.root.apply(torch.cat([noise, torch.zeros_like(noise[:1])]))
         )

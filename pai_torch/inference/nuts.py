@@ -23,11 +23,7 @@ class SequentialNUTS:
 
     def warm_up(self, round_index: int) -> None:
         target_rate = _TARGET_ACCEPTANCE_RATES[min(round_index, len(_TARGET_ACCEPTANCE_RATES) - 1)]
-        num_iterations, self._center, self._kernels = (
-            _NUM_WARMUP_ITERATIONS * 2**round_index,
-            self._positions.mean(0),
-            [],
-        )
+        num_iterations, self._center = _NUM_WARMUP_ITERATIONS * 2**round_index, self._positions.mean(0)
         # The first half refines the shared metric, and the second adapts each chain's step size.
         for is_final in (False, True):
             self._whitened, self._kernels = list(self._metric.apply_inverse(self._positions - self._center)), []
@@ -54,9 +50,8 @@ class SequentialNUTS:
             for index in range(num_samples):
                 num_divergences = len(kernel._divergences)
                 with torch.enable_grad():
-                    whitened[chain, index] = self._whitened[chain] = kernel.sample({"whitened": self._whitened[chain]})[
-                        "whitened"
-                    ].detach()
+                    parameters = kernel.sample({"whitened": self._whitened[chain]})
+                whitened[chain, index] = self._whitened[chain] = parameters["whitened"].detach()
                 is_divergent[chain, index] = len(kernel._divergences) > num_divergences
         positions = self._center + self._metric.apply(whitened)
         self._positions = positions[:, -1]

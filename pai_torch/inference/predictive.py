@@ -1,6 +1,6 @@
 """Runs of a program with its latent sites fixed, and all others sampled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,13 @@ from pai_torch.core.errors import InputError
 from pai_torch.core.seeding import seed_global_generators
 from pai_torch.core.validation import check_count, check_seed
 from pai_torch.inference.density import Sites
-from pai_torch.inference.program import BoundProgram, SiteHandler, report_program_errors
+from pai_torch.inference.program import (
+    BoundProgram,
+    SiteHandler,
+    bind_program,
+    call_with_dtype_fallback,
+    report_program_errors,
+)
 from pai_torch.inference.site_samples import stack_sites
 from pai_torch.inference.structure import is_deterministic, is_factor
 
@@ -60,17 +66,27 @@ def sample_forward(program: BoundProgram, latents: Sites, num_runs: int, seed: i
 
 
 def sample_prior_predictive(
-    program: Any,
+    program: Callable[..., Any],
     model_args: Sequence[Any] = (),
     model_kwargs: Mapping[str, Any] | None = None,
     *,
     num_samples: int = 1000,
     seed: int | None = None,
 ) -> Sites:
-    """Return (sample, ...) values of every site. The observed ones are sampled too."""
+    """Sample a Pyro program from its prior. Observed sites are sampled too, and their data gives their shape.
+
+    Args:
+        program: A function that calls `pyro.sample`. It runs on the device of the tensors among its arguments.
+        model_args: Its positional arguments. Arrays and data frames become tensors.
+        model_kwargs: Its keyword arguments, converted in the same way.
+        seed: Repeats a result on the same device. The global generators are left unchanged.
+
+    Returns:
+        CPU tensors of shape (num_samples, *site_shape), for each sample site and each deterministic site.
+    """
     check_count(num_samples, "num_samples")
-    bound = BoundProgram(program, model_args, model_kwargs or {}, torch.device("cpu")).convert_arguments()
-    return sample_forward(bound, {}, num_samples, seed)
+    bound = bind_program(program, model_args, model_kwargs)
+    return call_with_dtype_fallback(lambda converted: sample_forward(converted, {}, num_samples, seed), bound)
 
 
 def _expand_to_observation(site: Any) -> Any:

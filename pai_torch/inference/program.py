@@ -15,27 +15,24 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
+from pai_torch.core.devices import get_float64_device, resolve_device
 from pai_torch.core.errors import InputError
 
 
 class SiteHandler(Messenger):
     """Passes each sample site to `visit`, and keeps `pyro.param` from writing to the global store."""
 
-    def __init__(self, visit: Callable[[Any], None], finish: Callable[[Any], None] = lambda site: None) -> None:
+    def __init__(self, visit: Callable[[Any], None]) -> None:
         super().__init__()
-        self._visit, self._finish = visit, finish
+        self._visit = visit
         self.last_name: str | None = None
 
     def _pyro_sample(self, site: Any) -> None:
         if not site_is_subsample(site):
             self.last_name = site["name"]
             self._visit(site)
-
-    def _pyro_post_sample(self, site: Any) -> None:
-        if not site_is_subsample(site):
-            self._finish(site)
 
     def _pyro_param(self, site: Any) -> None:
         store = pyro.get_param_store()
@@ -52,6 +49,10 @@ class BoundProgram:
     kwargs: Mapping[str, Any]
     device: torch.device
     dtype: torch.dtype = torch.float64
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.args, Sequence):
+            raise InputError(f"model_args must be a tuple of the program's arguments, got a {type(self.args).__name__}")
 
     def convert_arguments(self, **changes: Any) -> Self:
         """Return a copy with `changes`, whose arrays and data frames are tensors of its dtype on its device."""
@@ -91,6 +92,30 @@ class BoundProgram:
                 self.function(*self.args, **self.kwargs)
         finally:
             torch.set_default_dtype(default_dtype)
+
+
+def bind_program(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    device: str | torch.device = "auto",
+) -> BoundProgram:
+    """`device="auto"` selects the device of the first tensor among the arguments, or else the CPU."""
+    kwargs = dict(kwargs or {})
+    if device == "auto":
+        device = next((x.device for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)), "cpu")
+    return BoundProgram(function, args, kwargs, get_float64_device(resolve_device(device)))
+
+
+def call_with_dtype_fallback[T](function: Callable[[BoundProgram], T], program: BoundProgram) -> T:
+    """Call `function` on `program` with float64 arguments, or with float32 ones if the program requires them."""
+    try:
+        return function(program.convert_arguments())
+    except InputError as error:
+        # A program that holds float32 tensors or modules of its own cannot multiply them with float64 ones.
+        if not (isinstance(error.__cause__, RuntimeError) and "double" in str(error.__cause__).lower()):
+            raise
+        return function(program.convert_arguments(dtype=torch.float32))
 
 
 @contextmanager

@@ -37,6 +37,10 @@ class SiteSamples(Mapping[str, Tensor]):
             self._values |= self._compute([name])
         return self._values[name]
 
+    def __contains__(self, name: object) -> bool:
+        # Mapping's implementation reads the value, which would compute a large deterministic site.
+        return name in self._names
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 

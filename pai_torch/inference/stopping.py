@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pai_torch.inference.diagnostics import Diagnostics
+from pai_torch.inference.diagnostics import has_excess_divergences
+from pai_torch.inference.posterior import Posterior
 
 _MAX_NUM_ROUNDS = 4
 _MAX_NUM_DOUBLINGS = 4
@@ -27,23 +28,22 @@ class Sampler(Protocol):
 
 def run_until_converged(
     sampler: Sampler,
-    diagnose: Callable[[Tensor, Tensor], Diagnostics],
+    build_posterior: Callable[[Tensor, Tensor], Posterior],
     num_samples: int,
     max_num_gradients: int,
-) -> tuple[Tensor, Tensor, Diagnostics]:
+) -> Posterior:
     """Double a run that mixes slowly. After divergences, or if that does not help, adapt again and start a new one."""
     for round_index in range(_MAX_NUM_ROUNDS):
         sampler.warm_up(round_index)
         positions, is_divergent = sampler.sample(num_samples)
         for num_doublings in range(_MAX_NUM_DOUBLINGS + 1):
-            diagnostics = diagnose(positions, is_divergent)
-            if not diagnostics.problems or sampler.num_gradients > max_num_gradients:
-                return positions, is_divergent, diagnostics
-            is_extendable = (
-                "diverged" not in diagnostics.problems[0] and (diagnostics.r_hat or 1) < _MAX_EXTENDABLE_R_HAT
-            )
+            posterior = build_posterior(positions, is_divergent)
+            if posterior.converged or sampler.num_gradients > max_num_gradients:
+                return posterior
+            r_hat = posterior.diagnostics.r_hat or 1
+            is_extendable = r_hat < _MAX_EXTENDABLE_R_HAT and not has_excess_divergences(is_divergent)
             if not is_extendable or num_doublings == _MAX_NUM_DOUBLINGS or 2 * positions.numel() > _MAX_NUM_VALUES:
                 break
             more = sampler.sample(positions.shape[1])
             positions, is_divergent = torch.cat([positions, more[0]], 1), torch.cat([is_divergent, more[1]], 1)
-    return positions, is_divergent, diagnostics
+    return posterior

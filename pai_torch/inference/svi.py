@@ -25,10 +25,8 @@ def fit_guide(target: Target, generator: torch.Generator, *, is_full_rank: bool)
         factor = 1 / factor.inverse().norm(dim=0)
     # A diagonal guide is a poor metric for its own mean where the posterior is correlated.
     has_fixed_metric = not is_full_rank and start.converged
-    previous, step_size = (
-        GaussianApproximation(mean, Preconditioner(factor), False),
-        0.3 / max(1, is_full_rank * target.size / 16),
-    )
+    previous = GaussianApproximation(mean, Preconditioner(factor), converged=False)
+    step_size = 0.3 / max(1, is_full_rank * target.size / 16)
     for round_index in range(_MAX_NUM_ROUNDS):
         estimator, num_steps = GradientEstimator(target, mean, generator), int(_INITIAL_NUM_STEPS * 1.4**round_index)
         mean_sum, factor_sum = torch.zeros_like(mean), torch.zeros_like(factor)

@@ -13,6 +13,7 @@ import torch
 from pai_torch.inference import METHODS, ConvergenceWarning, infer_posterior, methods, sample_prior_predictive
 
 pytestmark = pytest.mark.filterwarnings("error::pai_torch.inference.ConvergenceWarning")
+requires_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 def infer(program, *arguments, method="hmc", **options):
@@ -228,10 +229,28 @@ def test_improper_posterior_is_not_called_converged(method, monkeypatch):
         assert not infer(program, method=method).converged
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@requires_cuda
 @pytest.mark.parametrize("method", METHODS)
 def test_cuda_matches_the_closed_form(method):
     program, arguments, mean, covariance = build_regression(500, 64)
-    assert_moments(
-        infer(program, *arguments, method=method, device="cuda"), "weights", mean, np.diag(covariance) ** 0.5
-    )
+    posterior = infer(program, *arguments, method=method, device="cuda")
+    assert posterior.method == method
+    assert_moments(posterior, "weights", mean, np.diag(covariance) ** 0.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=requires_cuda)])
+def test_program_runs_on_the_device_of_its_arguments(device):
+    devices = set()
+
+    def program(y):
+        rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+        with pyro.plate("rows", 3) as rows:
+            devices.update([rate.device.type, rows.device.type])
+            pyro.sample("y", dist.Poisson(rate), obs=y.index_select(0, rows))
+
+    y = torch.tensor([20.0, 31, 27], device=device)
+    posterior = infer(program, y)
+    assert_moments(posterior, "rate", 20, 80**0.5 / 4)
+    assert posterior.sample_predictive(seed=0)["y"].numpy().var() == pytest.approx(25, rel=0.1)
+    assert sample_prior_predictive(program, (y,), seed=0)["y"].numpy().mean() == pytest.approx(2, rel=0.1)
+    assert devices == {device}

@@ -1,5 +1,7 @@
 """The density of a program, its errors, and the uses of a posterior."""
 
+import multiprocessing
+
 import arviz_stats
 import numpy as np
 import pyro
@@ -12,7 +14,7 @@ from pyro.infer.mcmc.util import initialize_model
 from pyro.nn import PyroModule, PyroSample
 
 from pai_torch.core.errors import InputError
-from pai_torch.inference import infer_posterior, sample_prior_predictive
+from pai_torch.inference import infer_posterior, methods, sample_prior_predictive
 from pai_torch.inference.density import ProgramDensity
 from pai_torch.inference.preconditioning import Preconditioner
 from pai_torch.inference.program import BoundProgram
@@ -160,6 +162,40 @@ def test_module_with_float32_parameters():
 
     samples = infer_posterior(program, (np.array([[1.0], [2], [3]]), np.array([2.0, 4, 6])), seed=0).samples["weight"]
     assert (float(samples.mean()), float(samples.var())) == pytest.approx((28 / 15, 1 / 15), rel=0.1)
+    prior = sample_prior_predictive(program, (np.array([[2.0]]), None), num_samples=4000, seed=0)
+    assert float(prior["y"].var()) == pytest.approx(5, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::pai_torch.inference.ConvergenceWarning")
+@pytest.mark.parametrize("method", ["hmc", "nuts"])
+def test_four_chains_start_no_process_and_so_need_no_main_guard(method, monkeypatch):
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", lambda _: pytest.fail("a process was started"))
+    monkeypatch.setattr(methods, "_MAX_NUM_GRADIENTS", 0)
+    samples = infer_posterior(lambda: sample_x(), method=method, num_chains=4, num_samples=8, seed=0).samples["x"]
+    assert samples.shape == (4, 8)
+    assert len(samples[:, -1].unique()) == 4
+
+
+def test_min_ess_of_zero_keeps_the_other_convergence_conditions():
+    posterior = infer_posterior(run_line, (X, 2 * X), min_ess=0, seed=0)
+    assert posterior.diagnostics.r_hat < 1.01
+    assert float(posterior.samples["slope"].mean()) == pytest.approx(20 / 10.25, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda _: infer_posterior(run_line, X), "model_args must be a tuple"),
+        (lambda _: sample_prior_predictive(run_line, X[None]), "model_args must be a tuple"),
+        (lambda posterior: posterior.sample_predictive(X), "model_args must be a tuple"),
+        (lambda posterior: posterior.sample_predictive(num_samples=-1), "num_samples"),
+        (lambda _: infer_posterior(run_line, (X, X), min_ess=float("nan")), "min_ess"),
+        (lambda _: infer_posterior(run_line, (X, X), guide="diagonal"), "guide must be one of 'auto'"),
+    ],
+)
+def test_invalid_argument_is_named(posterior, call, message):
+    with pytest.raises(InputError, match=message):
+        call(posterior)
 
 
 def sample_x():
