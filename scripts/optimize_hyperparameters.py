@@ -6,16 +6,21 @@ from pathlib import Path
 import click
 
 from pai_torch.cli.main import main
+from pai_torch.cli.options import PATH, add_force_option, add_seed_option
 from pai_torch.cli.outputs import check_output_files
 
 
 @click.command(help=__doc__)
-@click.option("--num-trials", type=click.IntRange(1, 3000), default=25, show_default=True)
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+@click.option("--num-trials", type=click.IntRange(1, 3000), default=25, show_default=True, help="Settings to try.")
 @click.option(
-    "--output-directory", type=click.Path(path_type=Path), default="outputs/hyperparameters", show_default=True
+    "--output-directory",
+    type=PATH,
+    default="outputs/hyperparameters",
+    show_default=True,
+    help="For the table of trials and the figure.",
 )
-@click.option("--force", is_flag=True, help="Replace earlier output.")
+@add_seed_option
+@add_force_option
 def tune_classifier(num_trials: int, seed: int, output_directory: Path, force: bool) -> None:
     table_path, figure_path = output_directory / "trials.csv", output_directory / "optimization.png"
     check_output_files([table_path, figure_path], [], force=force)
@@ -31,7 +36,7 @@ def tune_classifier(num_trials: int, seed: int, output_directory: Path, force: b
     from pai_torch.plotting.optimization import build_optimization_figure
 
     X, y = load_digits(return_X_y=True)
-    X_train, X_test, y_train, y_test = train_test_split(X / 16, y, test_size=0.5, stratify=y, random_state=seed)
+    X_train, X_test, y_train, y_test = train_test_split(X / 16, y, test_size=0.5, stratify=y, random_state=seed % 2**32)
 
     def compute_error_rate(**params: float | str) -> float:
         return 1 - cross_val_score(SVC(**params), X_train, y_train, cv=3).mean()

@@ -10,15 +10,16 @@ __lazy_modules__ = [
     "pai_torch.plotting.tables",
 ]
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 import pandas as pd
 
+from pai_torch.cli.options import EXISTING_FILE, PATH, add_common_options
 from pai_torch.cli.outputs import check_output_files
-from pai_torch.cli.table_options import MODEL_TYPES, NETWORK_TYPES, add_training_options
+from pai_torch.cli.summaries import describe_written_files, print_summary
+from pai_torch.cli.table_options import MODEL_TYPE, NETWORK_TYPES, add_training_options
 from pai_torch.cli.training_table import TrainingTable
 from pai_torch.core.progress import track_progress
 from pai_torch.io.tables import check_output_suffix, write_table
@@ -26,15 +27,16 @@ from pai_torch.models.tables.comparison import cross_validate_table
 from pai_torch.plotting.files import write_figure
 from pai_torch.plotting.tables import build_comparison_figure
 
-_MODEL_TYPE = click.Choice(list(MODEL_TYPES), case_sensitive=False)
-
 
 @click.command("compare")
-@click.argument("table_path", metavar="TABLE", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--model-type", "model_types", type=_MODEL_TYPE, multiple=True, help="Repeatable.  [default: all]")
-@click.option("--num-folds", type=click.IntRange(min=2), default=5, show_default=True)
-@click.option("--output", type=click.Path(path_type=Path), help="[default: outputs/<table>-comparison.csv]")
+@click.argument("table_path", metavar="TABLE", type=EXISTING_FILE)
+@click.option(
+    "--model-type", "model_types", type=MODEL_TYPE, multiple=True, help="A model to score. Repeatable.  [default: all]"
+)
+@click.option("--num-folds", type=click.IntRange(min=2), default=5, show_default=True, help="Cross-validation folds.")
+@click.option("--output", type=PATH, help="The table of scores.  [default: outputs/<table>-comparison.csv]")
 @add_training_options
+@add_common_options
 def compare_models(
     *,
     table_path: Path,
@@ -50,28 +52,35 @@ def compare_models(
     output = output or Path("outputs", f"{table_path.stem}-comparison.csv")
     check_output_suffix(output)
     figure_path = output.with_suffix(".png") if plot else None
-    paths = [path for path in (output, figure_path) if path]
-    check_output_files(paths, [table_path], force=force)
+    check_output_files([output, figure_path], [table_path], force=force)
     table = TrainingTable(table_path, **options)
     models = {
         name: table.build_model(name, show_progress=False if name in NETWORK_TYPES else None)
         for name in model_types or table.get_model_types()
     }
+    fold_seed = options["seed"] % 2**32  # scikit-learn takes 32 bits.
     with track_progress("Cross-validating", len(models) * num_folds) as advance:
         results = {
-            name: cross_validate_table(model, table.frame, table.parser, num_folds, options["seed"], lambda: advance(1))
+            name: cross_validate_table(model, table.frame, table.parser, num_folds, fold_seed, lambda: advance(1))
             for name, model in models.items()
         }
     scores = pd.DataFrame([{"model_type": name, **x.scores} for name, x in results.items()]).sort_values("nll")
     write_table(output, [scores])
     if figure_path:
         write_figure(build_comparison_figure(results, table.target), figure_path)
-    if print_json:
-        summary = {"task": table.task, "scores": scores.to_dict("records"), "notes": table.notes}
-        summary["converged"] = {name: x.converged for name, x in results.items()}
-        click.echo(json.dumps(summary | {"output": output, "figure": figure_path}, default=str))
-    else:
-        legend = "Coverage is of the 90% interval. " * (table.task == "regression") + "Seconds are for one fold."
-        lines = [scores.to_string(index=False, float_format="{:.4g}".format), legend]
-        lines += [f"{name} did not converge in every fold." for name, x in results.items() if not x.converged]
-        click.echo("\n".join([*table.notes, *lines, f"Wrote {' and '.join(map(str, paths))}."]))
+    summary = {
+        "task": table.task,
+        "scores": scores.to_dict("records"),
+        "notes": table.notes,
+        "converged": {name: x.converged for name, x in results.items()},
+        "output": output,
+        "figure": figure_path,
+    }
+    print_summary(summary, _format_summary, as_json=print_json)
+
+
+def _format_summary(summary: dict[str, Any]) -> str:
+    legend = "Coverage is of the 90% interval. " * (summary["task"] == "regression") + "Seconds are for one fold."
+    lines = [pd.DataFrame(summary["scores"]).to_string(index=False, float_format="{:.4g}".format), legend]
+    lines += [f"{name} did not converge in every fold." for name, value in summary["converged"].items() if not value]
+    return "\n".join([*summary["notes"], *lines, describe_written_files(summary["output"], summary["figure"])])

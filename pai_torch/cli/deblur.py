@@ -11,7 +11,6 @@ from pai_torch.cli.restoration_options import add_restoration_options
 
 
 @click.command("deblur")
-@add_restoration_options
 @click.option(
     "--kernel",
     "blur_kernel",
@@ -19,6 +18,7 @@ from pai_torch.cli.restoration_options import add_restoration_options
     metavar="STD|FILE",
     help="The standard deviation of a Gaussian blur in pixels, or a kernel as an image, .npy or text file.",
 )
+@add_restoration_options
 def deblur_image(**options: Any) -> None:
     """Remove a known blur from an image."""
     run_restoration("deblur", **options)

@@ -8,15 +8,16 @@ __lazy_modules__ = [
     "pai_torch.plotting.files",
 ]
 
-import json
 import time
 from pathlib import Path
 from typing import Any
 
 import click
 
+from pai_torch.cli.options import COUNT, EXISTING_PATH, PATH, add_common_options
 from pai_torch.cli.outputs import build_sibling_path, check_output_files
-from pai_torch.cli.table_options import METHOD_NAMES, MODEL_TYPES, NETWORK_TYPES, add_training_options
+from pai_torch.cli.summaries import NOT_CONVERGED_WARNING, describe_written_files, print_summary
+from pai_torch.cli.table_options import METHOD_NAMES, MODEL_TYPE, NETWORK_TYPES, add_training_options, get_program_path
 from pai_torch.cli.training_images import TrainingImages
 from pai_torch.cli.training_table import TrainingTable
 from pai_torch.core.progress import show_activity
@@ -27,25 +28,30 @@ _ESTIMATOR_OPTIONS = "noise_std", "prior_std", "method", "hidden_sizes", "num_me
 
 
 def _parse_sizes(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    return None if text is None else tuple(click.IntRange(min=1)(part) for part in text.replace(",", " ").split())
+    return None if text is None else tuple(COUNT(part) for part in text.replace(",", " ").split())
 
 
 @click.command("fit")
-@click.argument("data_path", metavar="TABLE_OR_DIRECTORY", type=click.Path(exists=True, path_type=Path))
+@click.argument("data_path", metavar="TABLE_OR_DIRECTORY", type=EXISTING_PATH)
 @click.option(
-    "--model-type",
-    type=click.Choice(list(MODEL_TYPES), False),
-    help="[default: gp, pyro with --program, and ensemble for images]",
+    "--model-type", type=MODEL_TYPE, help="The model.  [default: gp, pyro with --program, and ensemble for images]"
 )
-@click.option("--output", type=click.Path(path_type=Path), help="[default: models/<table>-<model type>.safetensors]")
+@click.option("--output", type=PATH, help="The saved model.  [default: models/<table>-<model type>.safetensors]")
 @click.option("--noise-std", type=float, help="The known noise, in the target's units.  [default: learned]")
-@click.option("--prior-std", type=float, help="Of the weights; inf is flat in a linear model.  [default: learned]")
+@click.option("--prior-std", type=float, help="The weights' prior; inf is flat in a linear model.  [default: learned]")
 @click.option("--method", help=f"exact or sparse for a GP; otherwise one of {', '.join(METHOD_NAMES)}.")
 @click.option("--hidden-sizes", callback=_parse_sizes, metavar="N,N", help="A network's hidden layers, for a table.")
-@click.option("--num-members", type=click.IntRange(min=1), help="Of an ensemble.  [default: 5]")
-@click.option("--max-steps", type=click.IntRange(min=1), help="Of a network's training.  [default: 20000]")
-@click.option("--image-size", type=click.IntRange(4, 512), default=32, show_default=True, help="In pixels.")
+@click.option("--num-members", type=COUNT, help="The networks in an ensemble.  [default: 5]")
+@click.option("--max-steps", type=COUNT, help="The limit on a network's training steps.  [default: 20000]")
+@click.option(
+    "--image-size",
+    type=click.IntRange(4, 512),
+    default=32,
+    show_default=True,
+    help="Crop and resize each image to a square of this side.",
+)
 @add_training_options
+@add_common_options
 def fit_model(
     *,
     data_path: Path,
@@ -57,16 +63,17 @@ def fit_model(
     force: bool,
     **options: Any,
 ) -> None:
-    """Fit a model to a CSV, TSV, Excel or Parquet table, or to images in a subdirectory for each class, and save it.
+    """Fit a model to a table or to images, and save it.
 
-    An interrupted fit of a network resumes when the same command runs again.
+    The input is a CSV, TSV, Excel or Parquet table, or a directory with a subdirectory of images for each class.
+    The same command resumes an interrupted fit of a network.
     """
     model_type = model_type or ("pyro" if options["program"] else "ensemble" if data_path.is_dir() else "gp")
     if options["program"] and model_type != "pyro":
         raise click.UsageError(f"--program does not apply to --model-type {model_type}")
     output = output or Path("models", f"{data_path.absolute().stem}-{model_type}.safetensors")
     figure_path = build_sibling_path(output, ".png") if plot and output.name else None
-    check_output_files([path for path in (output, figure_path) if path], [data_path], force=force)
+    check_output_files([output, figure_path], [data_path, get_program_path(options["program"])], force=force)
     parameters = {name: options.pop(name) for name in _ESTIMATOR_OPTIONS}
     if is_network := model_type in NETWORK_TYPES:
         parameters["checkpoint_path"] = build_sibling_path(output, ".checkpoint.safetensors")
@@ -86,7 +93,7 @@ def fit_model(
         save_model(model, output)
         if figure_path:
             write_figure(data.build_figure(model), figure_path)
-    click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+    print_summary(summary, _format_summary, as_json=print_json)
 
 
 def _format_summary(summary: dict[str, Any]) -> str:
@@ -95,10 +102,9 @@ def _format_summary(summary: dict[str, Any]) -> str:
     if "noise_std" in summary:
         lines.append(f"Noise standard deviation: {summary['noise_std']:.4g}.")
     if not summary.get("converged", True):
-        lines.append("The fit did not converge, so its uncertainty may be wrong.")
-    files = " and ".join(str(summary[key]) for key in ("output", "figure") if summary[key])
+        lines.append(NOT_CONVERGED_WARNING)
     hint = " `pai-torch compare` scores it on held-out rows." * ("columns" in summary)
-    return "\n".join([*lines, f"Wrote {files}.{hint}"])
+    return "\n".join([*lines, describe_written_files(summary["output"], summary["figure"]) + hint])
 
 
 def _describe_table(summary: dict[str, Any]) -> list[str]:
@@ -114,11 +120,6 @@ def _describe_table(summary: dict[str, Any]) -> list[str]:
 
 def _describe_images(summary: dict[str, Any]) -> list[str]:
     line = f"Images: {summary['num_rows']:,}, of {len(summary['classes'])} classes."
-    return [
-        line
-        + (
-            f" Accuracy on held-out images: {summary['validation_accuracy']:.1%}."
-            if "validation_accuracy" in summary
-            else ""
-        )
-    ]
+    if "validation_accuracy" in summary:
+        line += f" Accuracy on held-out images: {summary['validation_accuracy']:.1%}."
+    return [line]

@@ -56,5 +56,5 @@ def main(command: click.Command = command_group, **defaults: str) -> NoReturn:
         message, status = str(error), 1
     except click.Abort:
         message, status = "interrupted", 130
-    click.echo(f"Error: {' '.join(message.splitlines())}", err=True)
+    click.echo(f"Error: {' '.join(map(str.strip, message.splitlines()))}", err=True)
     sys.exit(status)

@@ -2,8 +2,8 @@
 
 __lazy_modules__ = [
     "pandas",
+    "pai_torch.cli.image_files",
     "pai_torch.cli.program_files",
-    "pai_torch.cli.training_images",
     "pai_torch.core.class_predictive",
     "pai_torch.core.progress",
     "pai_torch.core.scores",
@@ -17,7 +17,6 @@ __lazy_modules__ = [
 ]
 
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,12 @@ from typing import Any
 import click
 import pandas as pd
 
+from pai_torch.cli.image_files import read_images
+from pai_torch.cli.options import EXISTING_FILE, EXISTING_PATH, PATH, add_common_options, add_probability_option
 from pai_torch.cli.outputs import check_output_files
 from pai_torch.cli.program_files import load_program
-from pai_torch.cli.table_options import add_file_options
-from pai_torch.cli.training_images import read_images
+from pai_torch.cli.summaries import describe_written_files, print_summary
+from pai_torch.cli.table_options import add_date_option, add_format_options, add_program_option
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.errors import InputError
 from pai_torch.core.progress import show_activity
@@ -41,18 +42,18 @@ from pai_torch.plotting.files import write_figure
 from pai_torch.plotting.networks import build_image_figure
 from pai_torch.plotting.tables import build_prediction_figure
 
-_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
-_PROBABILITY = click.FloatRange(0, 1, min_open=True, max_open=True)
 _NUM_PLOTTED_ROWS = 200
 
 
 @click.command("predict")
-@click.argument("model_path", metavar="MODEL", type=_INPUT)
-@click.argument("table_path", metavar="TABLE_OR_DIRECTORY", type=click.Path(exists=True, path_type=Path))
-@click.option("--output", type=click.Path(path_type=Path), help="[default: outputs/<table>-predictions.csv]")
-@click.option("--probability", type=_PROBABILITY, default=0.9, show_default=True, help="Of the central interval.")
-@click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
-@add_file_options
+@click.argument("model_path", metavar="MODEL", type=EXISTING_FILE)
+@click.argument("table_path", metavar="TABLE_OR_DIRECTORY", type=EXISTING_PATH)
+@click.option("--output", type=PATH, help="The table of predictions.  [default: outputs/<table>-predictions.csv]")
+@add_probability_option
+@add_program_option
+@add_format_options
+@add_date_option
+@add_common_options
 def predict_table(
     *,
     model_path: Path,
@@ -66,15 +67,18 @@ def predict_table(
     force: bool,
     **file_options: Any,
 ) -> None:
-    """Copy a table, with each row's prediction and its uncertainty in new columns, or classify images."""
+    """Predict the rows of a table, or classify images.
+
+    The output is a copy of the table, with each row's prediction and its uncertainty in new columns.
+    """
     output = output or Path("outputs", f"{table_path.absolute().stem}-predictions.csv")
     check_output_suffix(output)
     figure_path = output.with_suffix(".png") if plot else None
-    check_output_files([path for path in (output, figure_path) if path], [model_path, table_path], force=force)
+    check_output_files([output, figure_path], [model_path, table_path], force=force)
     model = load_model(model_path, program=program and load_program(program))
     if table_path.is_dir():
         summary = _predict_images(model, table_path, output, figure_path, device)
-        click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+        print_summary(summary, _format_summary, as_json=print_json)
         return
     if len(getattr(model, "row_shape_", ())) == 3:
         raise InputError(f"{model_path} was fitted on images, so it takes a directory of images, not {table_path}")
@@ -88,9 +92,7 @@ def predict_table(
     chunks = table.iterate_chunks()
     if (first_chunk := next(chunks)).empty:
         raise InputError(f"{table_path} has no data rows")
-    for _, cells in first_chunk.items():
-        # Any column can show the parser that the table has decimal commas, which the output then has too.
-        parser.infer_kind(cells)
+    parser.infer_kinds(first_chunk)
 
     def add_predictions() -> Iterator[pd.DataFrame]:
         nonlocal num_rows
@@ -106,7 +108,7 @@ def predict_table(
             distribution = model.predict_distribution(first_chunk.iloc[:_NUM_PLOTTED_ROWS], parser)
             write_figure(build_prediction_figure(distribution, model.target), figure_path)
     summary = {"num_rows": num_rows, **vars(report), "notes": table.notes, "output": output, "figure": figure_path}
-    click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+    print_summary(summary, _format_summary, as_json=print_json)
 
 
 def _predict_images(model: Any, directory: Path, output: Path, figure_path: Path | None, device: str) -> dict[str, Any]:
@@ -141,5 +143,5 @@ def _format_summary(summary: dict[str, Any]) -> str:
         lines.append(
             f"Cells in {name!r} with a level that training did not have: {count:,} ({levels}). They are less certain."
         )
-    files = " and ".join(str(summary[key]) for key in ("output", "figure") if summary[key])
-    return "\n".join([*summary["notes"], *lines, f"Wrote {files}. Rows: {summary['num_rows']:,}."])
+    lines += [f"Rows: {summary['num_rows']:,}.", describe_written_files(summary["output"], summary["figure"])]
+    return "\n".join([*summary["notes"], *lines])

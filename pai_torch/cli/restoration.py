@@ -1,21 +1,30 @@
 """What the restoration commands share: the call of `restore_image`, and the summary."""
 
-import json
+__lazy_modules__ = [
+    "pai_torch.diffusion",
+    "pai_torch.diffusion.evaluation.scores",
+    "pai_torch.diffusion.restoration",
+    "pai_torch.diffusion.tasks",
+    "pai_torch.io.images",
+    "pai_torch.plotting.restoration",
+]
+
 import math
 import time
 from collections import Counter
 from datetime import timedelta
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import click
 
-from pai_torch.cli.restoration_outputs import RestorationOutputs
+from pai_torch.cli.restoration_outputs import FIGURE_NAME, RestorationOutputs
+from pai_torch.cli.summaries import describe_written_directory, print_summary
 from pai_torch.core.errors import InputError
 from pai_torch.diffusion import DiffusionPrior, Restoration, load_prior, restore_image
 from pai_torch.diffusion.evaluation.scores import MAX_PSNR
-from pai_torch.diffusion.priors.checkpoints import DEFAULT_PRIOR
 from pai_torch.diffusion.restoration import check_task
 from pai_torch.diffusion.tasks import RestorationTask, build_task
 from pai_torch.io.images import read_image
@@ -28,13 +37,14 @@ def run_restoration(
     images: tuple[Path, ...],
     more_images: tuple[Path, ...],
     output_directory: Path | None,
-    force: bool,
+    plot: bool,
     print_json: bool,
+    force: bool,
     **options: Any,
 ) -> None:
     """`options` are the arguments of `restore_image`."""
     images += more_images
-    options["prior"] = prior = options["prior"] or DEFAULT_PRIOR
+    prior = options["prior"]
     input_paths = [*images, *(Path(options[name]) for name in ("mask", "blur_kernel") if options.get(name))]
     jobs = _assign_output_directories(command_name, images, output_directory)
     for outputs in jobs:
@@ -63,9 +73,9 @@ def run_restoration(
             "output_directory": outputs.directory,
             "seconds": round(time.perf_counter() - start_time, 2),
         }
-        outputs.write_remaining(restoration, json.dumps(metadata, indent=2, default=str))
-        summary = _format_summary(metadata, has_default_num_samples=options["num_samples"] is None)
-        click.echo(json.dumps(metadata, default=str) if print_json else summary)
+        outputs.write_remaining(restoration, metadata, plot=plot)
+        format_text = partial(_format_summary, has_default_num_samples=options["num_samples"] is None, plot=plot)
+        print_summary(metadata, format_text, as_json=print_json)
         del restoration
 
 
@@ -121,7 +131,7 @@ def _format_percentage(fraction: float) -> str:
     return f"{fraction:.{num_decimals}%}"
 
 
-def _format_summary(metadata: dict[str, Any], has_default_num_samples: bool) -> str:
+def _format_summary(metadata: dict[str, Any], *, has_default_num_samples: bool, plot: bool) -> str:
     lines = []
     if metadata["masked_fraction"] is not None:
         lines.append(f"Filled {_format_percentage(metadata['masked_fraction'])} of the pixels.")
@@ -134,8 +144,5 @@ def _format_summary(metadata: dict[str, Any], has_default_num_samples: bool) -> 
         )
     elif has_default_num_samples:
         lines.append("Samples would take over five minutes, so there is no uncertainty map: --num-samples 4 draws one.")
-    lines.append(
-        f"Wrote {metadata['output_directory']} in {metadata['seconds']:.1f} s on {metadata['device']}: "
-        f"open comparison.png."
-    )
+    lines.append(describe_written_directory(metadata, FIGURE_NAME if plot else None))
     return "\n".join(lines)

@@ -34,8 +34,7 @@ class SeriesTable:
         table = open_table(path, options, expected_columns=filter(None, [column, time_column]))
         self.column, self.separator = find_column(table.columns, column), table.separator
         self.parser, frame, self.notes = ColumnParser(options, table.separator), table.read_all(), table.notes
-        # Any column can show the parser that the table has decimal commas.
-        kinds = {name: self.parser.infer_kind(cells) for name, cells in frame.items()}
+        kinds = self.parser.infer_kinds(frame)
         values = self.parser.parse_numbers(frame[self.column])
         if np.isnan(values).all():
             raise InputError(f"{path} has no numbers in the column {self.column!r}")

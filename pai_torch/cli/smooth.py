@@ -12,7 +12,6 @@ __lazy_modules__ = [
     "pai_torch.plotting.filtering",
 ]
 
-import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,18 @@ import click
 import numpy as np
 import pandas as pd
 
+from pai_torch.cli.options import (
+    COUNT,
+    EXISTING_FILE,
+    PATH,
+    StrictFloatRange,
+    add_common_options,
+    add_probability_option,
+)
 from pai_torch.cli.outputs import check_output_files
 from pai_torch.cli.series_table import SeriesTable
-from pai_torch.cli.table_options import add_input_output_options
+from pai_torch.cli.summaries import NOT_CONVERGED_WARNING, describe_written_files, print_summary
+from pai_torch.cli.table_options import add_date_option, add_format_options
 from pai_torch.core.errors import ConvergenceWarning, InputError
 from pai_torch.core.progress import show_activity
 from pai_torch.filtering.series import SeriesAnalysis, analyze_series
@@ -32,34 +40,45 @@ from pai_torch.loading import save_model
 from pai_torch.plotting.files import write_figure
 from pai_torch.plotting.filtering import build_series_figure
 
-_PATH = click.Path(path_type=Path)
-_PROBABILITY = click.FloatRange(0, 1, min_open=True, max_open=True)
 _COLUMN_SUFFIXES = "mean", "signal_std", "std", "lower", "upper", "innovation", "is_outlier", "source"
 _NUM_LISTED_OUTLIERS = 10
 
 
 @click.command("smooth")
-@click.argument("table_path", metavar="TABLE", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--column", required=True, help="The column to smooth.")
+@click.argument("table_path", metavar="TABLE", type=EXISTING_FILE)
+@click.option("--column", required=True, metavar="COLUMN", help="The column to smooth.")
 @click.option("--forecast", type=click.IntRange(0, 10**6), default=0, metavar="N", help="Add N steps at the end.")
-@click.option("--time-column", help="[default: the column of dates, or one with a name such as time or year]")
+@click.option(
+    "--time-column",
+    metavar="COLUMN",
+    help="The column of times.  [default: the column of dates, or one with a name such as time or year]",
+)
 @click.option("--row-order", is_flag=True, help="Take the rows as consecutive steps, whatever their times.")
-@click.option("--trend", type=click.Choice(["level", "linear"], False), help="[default: the one that forecasts better]")
+@click.option(
+    "--trend",
+    type=click.Choice(["level", "linear"], case_sensitive=False),
+    help="A local level, or a level with a slope.  [default: the one that forecasts better]",
+)
 @click.option(
     "--period",
     "periods",
-    type=click.FloatRange(0, 1e9),
+    type=StrictFloatRange(0, 1e9),
     multiple=True,
     help="A season's length in steps; 0 for none. Repeatable.  [default: day, week and year, where they help]",
 )
-@click.option("--num-harmonics", type=click.IntRange(min=1), help="For each season.  [default: 4, or all to period 12]")
-@click.option("--ar-order", type=click.IntRange(0, 50), help="Of an autoregressive component.  [default: 0 or 1]")
-@click.option("--outlier-threshold", type=click.FloatRange(0, min_open=True), help="In standard deviations.")
-@click.option("--probability", type=_PROBABILITY, default=0.9, show_default=True, help="Of the central interval.")
-@click.option("--output", type=_PATH, help="[default: outputs/<table>-smoothed.csv]")
-@click.option("--model-directory", type=_PATH, help="Also save the model there, as <table>-state-space.safetensors.")
-@click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
-@add_input_output_options
+@click.option("--num-harmonics", type=COUNT, help="Harmonics of each season.  [default: 4, or all to period 12]")
+@click.option("--ar-order", type=click.IntRange(0, 50), help="The autoregressive order.  [default: 0 or 1]")
+@click.option(
+    "--outlier-threshold",
+    type=StrictFloatRange(0, min_open=True),
+    help="Flag values this many standard deviations from their forecast.  [default: 1% of series get a false alarm]",
+)
+@add_probability_option
+@click.option("--output", type=PATH, help="The smoothed table.  [default: outputs/<table>-smoothed.csv]")
+@click.option("--model-directory", type=PATH, help="Also save the model there, as <table>-state-space.safetensors.")
+@add_format_options
+@add_date_option
+@add_common_options
 def smooth_series(
     *,
     table_path: Path,
@@ -81,7 +100,10 @@ def smooth_series(
     force: bool,
     **file_options: Any,
 ) -> None:
-    """Smooth a time series, fill its gaps, forecast it and flag its outliers."""
+    """Smooth and forecast a time series.
+
+    The output is a copy of the table with estimates in new columns, its gaps filled and its outliers flagged.
+    """
     if row_order and time_column:
         raise click.UsageError("--row-order and --time-column exclude each other")
     if not all(period == 0 or period >= 2 for period in periods):
@@ -90,7 +112,7 @@ def smooth_series(
     check_output_suffix(output)
     figure_path = output.with_suffix(".png") if plot else None
     model_path = model_directory and model_directory / f"{table_path.stem}-state-space.safetensors"
-    check_output_files([path for path in (output, figure_path, model_path) if path], [table_path], force=force)
+    check_output_files([output, figure_path, model_path], [table_path], force=force)
     with show_activity("Smoothing"), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         table = SeriesTable(table_path, column, time_column, row_order, forecast, TableOptions(**file_options))
         names = [f"{table.column}_{suffix}" for suffix in _COLUMN_SUFFIXES]
@@ -118,7 +140,7 @@ def smooth_series(
                 build_series_figure(table.times, table.values, analysis, forecast, labels, probability), figure_path
             )
     summary = _build_summary(table, analysis) | {"output": output, "figure": figure_path, "model_path": model_path}
-    click.echo(json.dumps(summary, default=str) if print_json else _format_summary(summary))
+    print_summary(summary, _format_summary, as_json=print_json)
 
 
 def _build_columns(analysis: SeriesAnalysis, probability: float) -> list[Any]:
@@ -162,7 +184,7 @@ def _format_summary(summary: dict[str, Any]) -> str:
     if summary["num_fit_rows"] < summary["num_observed"]:
         lines.append(f"They are estimated from the last {summary['num_fit_rows']:,} values.")
     if not summary["converged"]:
-        lines.append("The fit did not converge, so its uncertainty may be wrong.")
+        lines.append(NOT_CONVERGED_WARNING)
     lines.append("Observed: {num_observed:,}. Filled: {num_filled:,}. Forecast: {num_forecast:,}.".format(**summary))
     if summary["num_undetermined"]:
         lines.append(f"Rows left empty, since their season is never observed: {summary['num_undetermined']:,}.")
@@ -171,5 +193,4 @@ def _format_summary(summary: dict[str, Any]) -> str:
     count = f"{len(outliers):,} ({listed})" if outliers else "none"
     lines.append(f"Outliers, over {summary['outlier_threshold']:.1f} standard deviations from their forecast: {count}.")
     lines += ["They stay in the fit. To leave one out, empty its cell."] * bool(outliers)
-    files = ", ".join(str(summary[key]) for key in ("output", "figure", "model_path") if summary[key])
-    return "\n".join([*lines, f"Wrote {files}."])
+    return "\n".join([*lines, describe_written_files(summary["output"], summary["figure"], summary["model_path"])])

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
+from pai_torch.cli.options import COUNT
 from pai_torch.cli.restoration import run_restoration
 from pai_torch.cli.restoration_options import add_restoration_options
 
 
 @click.command("super-resolve")
-@add_restoration_options
-@click.option("--factor", type=click.IntRange(min=1), default=4, show_default=True, help="Enlargement of each side.")
+@click.option("--factor", type=COUNT, default=4, show_default=True, help="Enlargement of each side.")
 @click.option(
     "--kernel",
     "downsampling_kernel",
@@ -21,6 +21,7 @@ from pai_torch.cli.restoration_options import add_restoration_options
     show_default=True,
     help="How the image is taken to have been shrunk.",
 )
+@add_restoration_options
 def super_resolve_image(**options: Any) -> None:
     """Enlarge an image."""
     run_restoration("super-resolve", **options)

@@ -17,7 +17,9 @@ from typing import Any
 
 import click
 
+from pai_torch.cli.options import COUNT, PATH, add_common_options, add_seed_option
 from pai_torch.cli.outputs import build_sibling_path, check_output_files
+from pai_torch.cli.summaries import describe_written_files, print_summary
 from pai_torch.loading import save_model
 from pai_torch.plotting.agents import build_learning_figure
 from pai_torch.plotting.files import write_figure
@@ -52,19 +54,22 @@ _ASSIGNMENTS: dict[str, Any] = {"multiple": True, "callback": _parse_assignments
 @click.argument("algorithm", type=click.Choice(list(_ALGORITHMS), case_sensitive=False))
 @click.argument("environment_name", metavar="ENVIRONMENT")
 @click.option(
-    "--num-steps", type=click.IntRange(min=1), help="[default: 2000 for pets, 100000 for q-learning, else 20000]"
+    "--num-steps", type=COUNT, help="Environment steps.  [default: 2000 for pets, 100000 for q-learning, else 20000]"
 )
-@click.option("--num-evaluation-episodes", type=click.IntRange(min=2), default=10, show_default=True)
-@click.option("--agent-option", "agent_options", help="A parameter of the agent. Repeatable.", **_ASSIGNMENTS)
-@click.option("--environment-option", "environment_options", help="Repeatable.", **_ASSIGNMENTS)
 @click.option(
-    "--output", type=click.Path(path_type=Path), help="[default: models/<environment>-<algorithm>.safetensors]"
+    "--num-evaluation-episodes",
+    type=click.IntRange(min=2),
+    default=10,
+    show_default=True,
+    help="Episodes that score the trained agent.",
 )
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
-@click.option("--device", default="auto", show_default=True, metavar="[auto|cpu|cuda|mps]")
-@click.option("--plot/--no-plot", default=True, help="Draw the learning curve in a PNG file beside the output.")
-@click.option("--json", "print_json", is_flag=True, help="Print the summary as JSON.")
-@click.option("--force", is_flag=True, help="Replace earlier output.")
+@click.option("--agent-option", "agent_options", help="A parameter of the agent. Repeatable.", **_ASSIGNMENTS)
+@click.option(
+    "--environment-option", "environment_options", help="A parameter of the environment. Repeatable.", **_ASSIGNMENTS
+)
+@click.option("--output", type=PATH, help="The saved agent.  [default: models/<environment>-<algorithm>.safetensors]")
+@add_seed_option
+@add_common_options
 def run_agent_training(
     *,
     algorithm: str,
@@ -80,15 +85,17 @@ def run_agent_training(
     print_json: bool,
     force: bool,
 ) -> None:
-    """Train an agent, evaluate it on new seeds, and save it. An interrupted run resumes when it starts again.
+    """Train an agent, evaluate it, and save it.
 
     ENVIRONMENT is a Gymnasium id, RiverSwim, DeepSea, or MODULE:ID for one that your module registers.
+    The same command resumes an interrupted run. The evaluation's episodes have new seeds.
     """
-    from pai_torch import rl
-
     output = output or Path("models", f"{re.sub(r'[^\w.-]', '_', environment_name)}-{algorithm}.safetensors")
     figure_path = build_sibling_path(output, ".png") if plot and output.name else None
-    check_output_files([path for path in (output, figure_path) if path], [], force=force)
+    check_output_files([output, figure_path], [], force=force)
+
+    from pai_torch import rl
+
     class_name, parameters, default_num_steps = _ALGORITHMS[algorithm]
     cls, num_steps = getattr(rl, class_name), num_steps or default_num_steps
     names = {field.name for field in dataclasses.fields(cls) if field.kw_only} - {"reward_function"}
@@ -122,11 +129,14 @@ def run_agent_training(
         "output": output,
         "figure": figure_path,
     }
-    lines = (
-        f"Trained {algorithm} on {environment_name} for {num_steps:,} steps "
-        f"({len(training.returns):,} episodes) in {seconds:.0f} s.",
-        f"Mean return of {num_evaluation_episodes} new episodes: "
-        f"{evaluation.mean_return:.4g} ± {evaluation.standard_error:.2g} (standard error).",
-        f"Wrote {' and '.join(str(path) for path in (output, figure_path) if path)}.",
+    print_summary(summary, _format_summary, as_json=print_json)
+
+
+def _format_summary(summary: dict[str, Any]) -> str:
+    return (
+        f"Trained {summary['algorithm']} on {summary['environment']} for {summary['num_steps']:,} steps "
+        f"({len(summary['training_returns']):,} episodes) in {summary['seconds']:.1f} s.\n"
+        f"Mean return of {len(summary['evaluation_returns'])} new episodes: "
+        f"{summary['mean_evaluation_return']:.4g} ± {summary['standard_error']:.2g} (standard error).\n"
+        + describe_written_files(summary["output"], summary["figure"])
     )
-    click.echo(json.dumps(summary, default=str) if print_json else "\n".join(lines))

@@ -1,40 +1,21 @@
 """A directory of images with a subdirectory for each class, and the classifiers that the options describe for it."""
 
-from collections.abc import Sequence
+__lazy_modules__ = ["matplotlib.figure", "pai_torch.plotting.networks"]
+
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
+from pai_torch.cli.image_files import read_images
 from pai_torch.cli.table_options import NETWORK_TYPES
 from pai_torch.cli.training_table import build_estimator
-from pai_torch.core.distributed import ProcessGroup
 from pai_torch.core.errors import InputError
-from pai_torch.io.image_directory import scan_image_directory
-from pai_torch.io.image_transforms import convert_channels, resize_to_cover
 from pai_torch.plotting.networks import build_image_figure
 
-_MAX_NUM_VALUES = 2**30
-_MAX_NUM_LISTED_FILES, _NUM_PLOTTED_IMAGES = 5, 500
-
-
-def read_images(directory: Path, shape: Sequence[int]) -> tuple[list[str], Tensor, list[str]]:
-    """Return the relative paths, the images' central crops (image, *shape) in [0, 1], and notes on skipped files."""
-    if (count := sum(path.is_file() for path in directory.rglob("*"))) * np.prod(shape) > _MAX_NUM_VALUES:
-        raise InputError(f"{count:,} images of shape {tuple(shape)} exceed the limit of {_MAX_NUM_VALUES:,} values")
-    images = scan_image_directory(
-        directory,
-        lambda pixels: convert_channels(resize_to_cover(pixels, shape[1:]), shape[0]).float(),
-        ProcessGroup(torch.device("cpu")),
-        output_directory=directory,
-    )
-    notes = [f"Skipped {name}: {cause}." for name, cause in images.skipped_files.items()]
-    if len(notes) > _MAX_NUM_LISTED_FILES:
-        notes[_MAX_NUM_LISTED_FILES:] = [f"Skipped {len(notes):,} files in all."]
-    return list(images.values), torch.stack(list(images.values.values())), notes
+_NUM_PLOTTED_IMAGES = 500
 
 
 class TrainingImages:
@@ -56,7 +37,8 @@ class TrainingImages:
             raise InputError(
                 f"{directory} must have a subdirectory of images for each of 2 or more classes, but has {len(classes)}"
             )
-        if {"train", "test"} <= {name.lower() for name in classes} or {"train", "val"} <= classes:
+        lowercase_classes = {name.lower() for name in classes}
+        if "train" in lowercase_classes and lowercase_classes & {"test", "val"}:
             raise InputError(f"the subdirectories of {directory} are splits, not classes; pass the one to train on")
         self._notes += [f"Skipped {(~has_class).sum():,} images outside a subdirectory."] * (not has_class.all())
         self._parameters = {"random_state": seed, "device": device}

@@ -50,8 +50,7 @@ class TrainingTable:
         self.frame, self.notes = table.read_all(), table.notes
         if self.frame.empty:
             raise InputError(f"{path} has no data rows")
-        # Any column can show the parser that the table has decimal commas.
-        kinds = {name: self.parser.infer_kind(cells) for name, cells in self.frame.items()}
+        kinds = self.parser.infer_kinds(self.frame)
         self.task = task or ("regression" if program else self._infer_task(kinds[self.target]))
         self._columns, self._parameters = (ignored_columns, text_columns), {"random_state": seed, "device": device}
 

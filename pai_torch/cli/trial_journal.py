@@ -12,7 +12,7 @@ import click
 from pai_torch.bayesopt.trials import Params
 from pai_torch.cli.trial_table import TrialRow, TrialTable, update_table
 from pai_torch.core.errors import InputError
-from pai_torch.io.atomic import write_atomically
+from pai_torch.io.run_directory import write_json
 
 
 class Journal:
@@ -39,8 +39,7 @@ class Journal:
         # A setting can be repeated, so an entry says which of its finished rows it is.
         repetition = sum(row.outcomes is not None for row in _find_rows(table, params))
         self._entries.append({"params": params, "cells": cells, "repetition": repetition})
-        with write_atomically(self.path) as temporary_path:
-            temporary_path.write_text(json.dumps(self._entries), encoding="utf-8")
+        write_json(self.path, self._entries)
 
     def restore_results(self) -> TrialTable:
         """Write each result that the table lacks, and return the table."""

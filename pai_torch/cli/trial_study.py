@@ -17,6 +17,7 @@ from pai_torch.cli.trial_journal import Journal
 from pai_torch.cli.trial_process import TrialFailedError, build_arguments, run_trial
 from pai_torch.cli.trial_summary import format_values
 from pai_torch.cli.trial_table import FAILURE_MARKERS, TrialTable, update_table
+from pai_torch.core.devices import resolve_device
 from pai_torch.core.errors import InputError
 from pai_torch.core.progress import track_progress
 from pai_torch.io.tables import TableOptions
@@ -28,6 +29,7 @@ class Study:
     """The table is the only state: each step reads it again, so the user can edit it at any time."""
 
     def __init__(self, space_path: Path, table_path: Path, options: TableOptions, overrides: dict[str, Any]) -> None:
+        resolve_device(overrides["device"])  # An unavailable device is not an error of the space file.
         try:
             arguments = parse_arguments(tomllib.loads(space_path.read_text(encoding="utf-8-sig")))
             self._arguments: dict[str, Any] = {"seed": 0} | arguments | overrides

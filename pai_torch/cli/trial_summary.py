@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pai_torch.bayesopt import BayesianOptimizer, NoFeasibleTrialError
+from pai_torch.cli.summaries import describe_written_files
 from pai_torch.cli.trial_table import TrialTable
 
 _PROBABILITY = 0.9
@@ -59,4 +60,6 @@ def format_summary(summary: dict[str, Any]) -> str:
     if pending_rows:
         numbers = ", ".join(map(str, pending_rows))
         lines.append(f"Rows of {summary['table']} that await a result, or the word 'failed': {numbers}.")
-    return "\n".join(lines + [f"Wrote {summary['figure']}."] * bool(summary["figure"]))
+    if summary["figure"]:
+        lines.append(describe_written_files(summary["figure"]))
+    return "\n".join(lines)

@@ -1,5 +1,7 @@
 """The user's table of trials: one row for each, with a column for each parameter and each outcome."""
 
+__lazy_modules__ = ["pai_torch.io.tables.workbook_editing"]
+
 import math
 import os
 import shutil
@@ -92,9 +94,7 @@ class TrialTable:
 
     def _parse_rows(self, frame: pd.DataFrame) -> list[TrialRow]:
         cells = {name: frame[column] for name, column in self._columns.items()}
-        for series in cells.values():
-            # Any column can show the parser that the table has decimal commas.
-            self._parser.infer_kind(series)
+        self._parser.infer_kinds(frame[list(self._columns.values())])
         settings = zip(*(self._parse_parameter(name, cells[name]) for name in self._space.parameters), strict=True)
         texts = pd.DataFrame({x: [normalize_name(format_cell(cell)) for cell in cells[x]] for x in self._outcome_names})
         is_failed = texts.isin(FAILURE_MARKERS)

@@ -20,7 +20,7 @@ class ImageDirectory[T]:
 
     Attributes:
         values: The result of `process_pixels` for each usable image.
-        digests: The digest of each usable image's file.
+        digests: The digest of each usable image's file. It is empty without `compute_digests`.
         skipped_files: The cause for each other file.
     """
 
@@ -36,7 +36,12 @@ def read_opaque_pixels(path: Path) -> Tensor:
 
 
 def scan_image_directory[T](
-    directory: Path, process_pixels: Callable[[Tensor], T], group: ProcessGroup, *, output_directory: Path
+    directory: Path,
+    process_pixels: Callable[[Tensor], T],
+    group: ProcessGroup,
+    *,
+    output_directory: Path,
+    compute_digests: bool = True,
 ) -> ImageDirectory[T]:
     """Call `process_pixels` on each image outside `output_directory`. An InputError from it skips the image.
 
@@ -50,7 +55,8 @@ def scan_image_directory[T](
             path = directory / name
             try:
                 values[name] = process_pixels(read_opaque_pixels(path))
-                digests[name] = compute_file_digest(path)
+                if compute_digests:
+                    digests[name] = compute_file_digest(path)
             except InputError as error:
                 skipped_files[name] = str(error).removeprefix(f"Cannot read {path}: ").removesuffix(".")
             advance(1)
@@ -71,7 +77,7 @@ def _merge_dicts[T](own_values: dict[str, T], group: ProcessGroup) -> dict[str, 
 def _is_output_directory(directory: Path) -> bool:
     """Return whether a restoration command or a `RunDirectory` wrote `directory`."""
     try:
-        if all((directory / name).is_file() for name in ("restored.png", "comparison.png", "metadata.json")):
+        if all((directory / name).is_file() for name in ("restored.png", "metadata.json")):
             return True
         settings = json.loads((directory / "settings.json").read_bytes())
     except (OSError, ValueError):

@@ -1,5 +1,7 @@
 """Bring images (channel, height, width) to a prior's size and channels."""
 
+__lazy_modules__ = ["torchvision.transforms", "torchvision.transforms.v2"]
+
 from collections.abc import Sequence
 
 from torch import Tensor

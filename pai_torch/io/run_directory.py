@@ -10,7 +10,7 @@ from typing import Any
 
 from pai_torch.core.distributed import ProcessGroup
 from pai_torch.core.errors import InputError
-from pai_torch.io.atomic import write_atomically
+from pai_torch.io.atomic import check_writable_directory, write_atomically
 
 _FORMAT_VERSION = 1
 # Temporary files, such as those of `write_atomically`, remain if the process is killed.
@@ -36,10 +36,8 @@ class RunDirectory:
 
     def prepare(self, settings: Mapping[str, Any], input_paths: Iterable[Path]) -> None:
         """Raise InputError unless the run can start or resume with the `settings` that are known before the scan."""
+        check_writable_directory(self.path)
         directory = self.path.resolve()
-        ancestor = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
-        if not (ancestor.is_dir() and os.access(ancestor, os.W_OK | os.X_OK)):
-            raise InputError(f"cannot write to {self.path}: {ancestor} is not a writable directory")
         for path in input_paths:
             resolved = path.resolve()
             if resolved == directory or any(resolved.is_relative_to(directory / name) for name in self.output_names):

@@ -1,5 +1,7 @@
 """Figures of a restored image and its uncertainty."""
 
+__lazy_modules__ = ["matplotlib.axes", "matplotlib.figure"]
+
 import math
 from collections.abc import Sequence
 

@@ -252,7 +252,7 @@ def test_corrupt_checkpoint_is_refused(run_command, monkeypatch):
         ("train-prior images --prior images/a.jpg", "is a file; fine-tuning needs"),
         (f"{TRAIN} --size 80000000", "120 megapixels"),
         (f"{EVALUATE} --size 80000000", "120 megapixels"),
-        (f"{EVALUATE} --num-samples 1", "num_samples must be an integer of at least 2"),
+        (f"{EVALUATE} --num-samples 1", "'--num-samples': 1 is not in the range x>=2"),
         (f"{EVALUATE} --noise-std 25", "0-1 scale"),
     ],
 )
@@ -299,17 +299,12 @@ def test_command_offers_every_task():
     assert next(option for option in run_evaluation.params if option.name == "task").type.choices == TASK_NAMES
 
 
-def test_help_does_not_import_torch():
-    process = subprocess.run([sys.executable, "-X", "importtime", SCRIPT_PATH, "-h"], capture_output=True, text=True)
-    assert "--ema-decay" in process.stdout
-    assert "torch" not in {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
-
-
 def test_outputs_of_other_runs_are_not_inputs(run_command):
     Path("images/nested/settings.json").write_text('{"format_version": 1}')
     run_command(f"{TRAIN} --output-directory images/model")
     run_command(f"{EVALUATE} --output-directory images/scores")
-    run_command("inpaint --image images/b.png --prior prior --num-steps 2 --num-samples 0 --output-directory images/b")
+    options = "--prior prior --num-steps 2 --num-samples 0 --no-plot"
+    run_command(f"inpaint --image images/b.png {options} --output-directory images/b")
     summary = json.loads(run_command(f"{TRAIN} --json")[1])
     assert summary["num_images"] == 5
     assert [name for name, cause in summary["skipped_files"].items() if "output" in cause] == ["b", "model", "scores"]

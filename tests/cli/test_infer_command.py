@@ -85,5 +85,12 @@ def test_program_fits_and_predicts_a_table(run_main):
     np.testing.assert_allclose(pd.read_csv("out.csv").visits_mean, np.exp(2 + x), rtol=0.15)
 
 
+def test_fit_never_replaces_its_program(run_main):
+    Path("data.csv").write_text("x,y\n1,2\n2,4\n3,6\n")
+    status, _, errors = run_main("fit data.csv --target y --program program.py:model --output program.py --force")
+    assert (status, "would replace the input program.py" in errors) == (2, True)
+    assert Path("program.py").read_text() == PROGRAM
+
+
 def test_command_offers_every_method():
     assert METHOD_NAMES == METHODS

@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 
 import numpy as np
 import pandas as pd
@@ -34,6 +36,16 @@ def test_images_are_fitted_and_classified(run_main, image_directory, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"images", "m.safetensors", "m.png", "out.parquet", "out.png"}
     status, _, error = run_main("predict m.safetensors out.parquet")
     assert (status, "takes a directory of images" in error) == (2, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems require file names to be Unicode")
+def test_file_names_that_are_not_utf8_are_fitted_and_reported(run_main, image_directory, tmp_path):
+    directory = (tmp_path / "images" / "=one").rename(tmp_path / "images" / os.fsdecode(b"caf\xe9"))
+    (directory / "notes.txt").write_text("text")
+    output = run_main("fit images --image-size 8 --max-steps 2 --num-members 1 --output m --no-plot")[1]
+    assert "Skipped caf\ufffd/notes.txt" in output
+    assert run_main("predict m images --output out.csv --no-plot")[0] == 0
+    assert pd.read_csv("out.csv").file.str.startswith("caf\ufffd/").sum() == len(list(directory.glob("*.png")))
 
 
 @pytest.mark.parametrize(

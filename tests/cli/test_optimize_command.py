@@ -221,6 +221,18 @@ def test_exhausted_space_and_pareto_front_are_reported(optimize):
 def test_second_run_on_a_table_is_refused(optimize):
     with filelock.FileLock(".trials.csv.lock"):
         assert "another run" in optimize()
+        assert Path(".trials.csv.lock").exists()
+
+
+@pytest.mark.parametrize("table", ["x,kind,loss\n", "x,kind,loss\n99,a,1\n"], ids=["valid", "invalid"])
+def test_lock_file_is_deleted(optimize, table):
+    Path("trials.csv").write_text(table)
+    optimize()
+    assert {path.name for path in Path().iterdir()} == {"space.toml", "trials.csv"}
+
+
+def test_unavailable_device_is_not_an_error_of_the_space_file(optimize):
+    assert optimize("--device cuda:99").startswith("Error: device 'cuda:99' is not available")
 
 
 def test_command_gets_parameters_without_a_shell(optimize):

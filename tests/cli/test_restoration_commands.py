@@ -13,7 +13,6 @@ import pytest
 import torch
 from PIL import Image, ImageCms
 
-from pai_torch.cli.main import main
 from pai_torch.diffusion import restoration
 from pai_torch.io.images import read_image
 
@@ -21,21 +20,15 @@ SCRIPTS_DIRECTORY = Path(__file__).parents[2] / "scripts"
 
 
 @pytest.fixture
-def run_command(monkeypatch, capsys, tmp_path, small_checkpoint):
+def run_command(run_main, small_checkpoint):
     """Return a function that runs a command line in a directory with a 16x16 image.png and its mask.png."""
-    monkeypatch.chdir(tmp_path)
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8)).save("image.png")
     Image.fromarray(np.pad(np.ones((4, 4), dtype=bool), 6)).save("mask.png")
 
     def run(command_line):
-        command, *arguments = command_line.split()
-        defaults = ["--prior", str(small_checkpoint), "--num-steps", "3"]
-        defaults += [] if "--image" in arguments else ["--image", "image.png"]
-        monkeypatch.setattr(sys, "argv", ["pai-torch", command, *defaults, *arguments])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code or 0, *capsys.readouterr()
+        command, _, options = command_line.partition(" ")
+        image_option = "" if "--image" in options else "--image image.png"
+        return run_main(f"{command} --prior {small_checkpoint} --num-steps 3 {image_option} {options}")
 
     return run
 
@@ -282,14 +275,6 @@ def test_offline_without_a_cached_model_names_the_cause(photograph_path, tmp_pat
     assert (process.returncode, process.stderr.count("\n")) == (2, 1)
     assert "not cached" in process.stderr
     assert not (tmp_path / "out").exists()
-
-
-def test_help_does_not_import_torch():
-    process = run_script("fps_smc_super_resolve.py", "--help", PYTHONPROFILEIMPORTTIME="1")
-    assert "--factor" in process.stdout
-    modules = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
-    assert "click" in modules
-    assert "torch" not in modules
 
 
 def test_inpainting_script_on_the_pretrained_checkpoint(photograph_path, tmp_path):

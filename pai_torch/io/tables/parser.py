@@ -63,6 +63,10 @@ class ColumnParser:
         has_codes = pc.match_substring_regex(texts.filter(pc.starts_with(texts, "0")), r"^0\d+$").true_count
         return "text" if has_codes and not pc.match_substring_regex(texts, r"^-|[.,]\d").true_count else "number"
 
+    def infer_kinds(self, frame: pd.DataFrame) -> dict[str, str]:
+        """Return each column's kind. Call it first, since any column can show that the table has decimal commas."""
+        return {name: self.infer_kind(cells) for name, cells in frame.items()}
+
     def parse_numbers(self, series: pd.Series) -> NDArray[np.float64]:
         """Return the finite values of `series`, with NaN for missing cells."""
         values: NDArray[np.float64]
