@@ -5,11 +5,10 @@ PEER_PYTHON ?= python3.14
 DATA_DIRECTORY ?=
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/installed
-	$(BIN)/pai-torch inpaint --image docs/images/scratched_cat.jpg --mask docs/images/scratch_mask.png \
-		--output-directory outputs/demo --force
+	$(BIN)/pai-torch demo --output-directory outputs/demo --force
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
@@ -20,6 +19,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --doctree-dir build/doctrees docs build/docs
+
 bench: .venv/installed-bench .venv-3.14/installed
 	$(BIN)/python -m benchmarks.mixture
 	$(BIN)/python -m benchmarks.network_speed
@@ -28,6 +30,7 @@ bench: .venv/installed-bench .venv-3.14/installed
 	$(BIN)/python -m benchmarks.inference_calibration
 	for name in network_uncertainty filtering_speed optimization_regret optimization_speed agents; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.sweep
 ifeq ($(DATA_DIRECTORY),)
 	@echo "Skipped the other benchmarks: they need DATA_DIRECTORY (see docs/benchmarks.md)."
 else
@@ -40,7 +43,7 @@ endif
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[demo,dev,docs]"
 	touch $@
 
 .venv/installed-bench: .venv/installed
