@@ -69,7 +69,7 @@ FEATURES = {
     "deblur": Feature(
         (64**2, 800**2),
         "pixels",
-        inputs.write_photograph,
+        partial(inputs.write_photograph, blur_std=1.5),
         partial(jobs.prepare_restoration, blur_kernel=1.5, num_steps=1),
         "deblur --image image.png --kernel 1.5 --num-steps 1 --num-samples 0",
     ),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 
 NUM_FEATURES, NUM_PARAMETERS = 8, 4
 
@@ -19,10 +19,10 @@ def load_photograph() -> np.ndarray:
     return load_sample_image("china.jpg")
 
 
-def write_photograph(num_pixels: int, factor: int = 1) -> None:
+def write_photograph(num_pixels: int, factor: int = 1, blur_std: float = 0) -> None:
     """The mask is a scratch of a tenth of the side."""
     side = round(num_pixels**0.5) // factor
-    Image.fromarray(load_photograph()).resize((side, side)).save("image.png")
+    Image.fromarray(load_photograph()).resize((side, side)).filter(ImageFilter.GaussianBlur(blur_std)).save("image.png")
     mask = Image.new("1", (side, side))
     ImageDraw.Draw(mask).line([(0.45 * side, 0.5 * side), (0.55 * side, 0.55 * side)], fill=1, width=4)
     mask.save("mask.png")

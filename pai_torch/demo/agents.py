@@ -13,15 +13,16 @@ def run_demo(seed: int = 0, device: str = "auto", num_pets_steps: int = 1200) ->
     dqn = BootstrappedDQNAgent(sea.observation_space, sea.action_space, seed=seed, device=device)
     pets = PETSAgent(pendulum.observation_space, pendulum.action_space, seed=seed, device=device)
     runs = {
-        "PSRL on RiverSwim": (psrl, river, 3000),
-        "Bootstrapped DQN on Deep Sea": (dqn, sea, 3000),
-        "PETS on Pendulum": (pets, pendulum, num_pets_steps),
+        "PSRL on RiverSwim": (psrl, river, 3000, 100),
+        "Bootstrapped DQN on Deep Sea": (dqn, sea, 4000, 4),
+        "PETS on Pendulum": (pets, pendulum, num_pets_steps, 4),
     }
 
     figure, scores = Figure(figsize=(14, 4.5), layout="constrained"), {}
-    for axes, (name, (agent, environment, num_steps)) in zip(figure.subplots(1, 3), runs.items(), strict=True):
+    for axes, (name, run) in zip(figure.subplots(1, 3), runs.items(), strict=True):
+        agent, environment, num_steps, num_episodes = run
         training = train_agent(agent, environment, num_steps, seed=seed)
-        evaluation = evaluate_agent(agent, environment, num_episodes=4, seed=seed)
+        evaluation = evaluate_agent(agent, environment, num_episodes, seed=seed)
         scores[f"{name}: mean evaluation return"] = evaluation.mean_return
         plot_learning_curve(axes, training, evaluation)
         axes.set_title(name)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pai_torch.core.devices import create_generator, generate_stratified_normal
 from pai_torch.core.resampling import compute_effective_sample_size, resample_systematic
-from pai_torch.filtering.kalman import compute_log_likelihood
+from pai_torch.filtering.gradient import compute_first_order_log_likelihood
+from pai_torch.filtering.model import LinearGaussianStateSpaceModel
 from pai_torch.filtering.parameters import ParameterSpace
-from pai_torch.filtering.search import LossSearch
+from pai_torch.filtering.search import LossSearch, compute_batch_size
 from pai_torch.filtering.structural import StructuralModel
 
 _NUM_PROPOSALS, _MIN_EFFECTIVE_SAMPLE_SIZE, _MAX_NUM_ROUNDS = 384, 32, 12
@@ -26,7 +27,8 @@ class ParameterPosterior:
 
     def find_mode(self) -> tuple[dict[str, Tensor], bool]:
         """Return the parameters, and whether the search converged. A std lies about one standard error from zero."""
-        search = LossSearch(lambda x: -self._compute_log_density(x), self._space, _MAX_NUM_ITERATIONS)
+        batch_size = compute_batch_size(len(self._y) * self._build_model(self._space.origin).state_size ** 2)
+        search = LossSearch(lambda x: -self._compute_log_density(x), self._space, _MAX_NUM_ITERATIONS, batch_size)
         position, _, converged = search.find_minimum()
         return self._space.compute_values(torch.from_numpy(position)), converged
 
@@ -56,5 +58,8 @@ class ParameterPosterior:
         return self._space.compute_values(positions[indices])
 
     def _compute_log_density(self, positions: Tensor) -> Tensor:
-        model = self._structure.build_state_space_model(self._times, **self._space.compute_values(positions))
-        return compute_log_likelihood(model, self._y, device=self._device) + self._space.compute_log_prior(positions)
+        log_likelihood = compute_first_order_log_likelihood(self._build_model(positions), self._y, None, self._device)
+        return log_likelihood + self._space.compute_log_prior(positions)
+
+    def _build_model(self, positions: Tensor) -> LinearGaussianStateSpaceModel:
+        return self._structure.build_state_space_model(self._times, **self._space.compute_values(positions))

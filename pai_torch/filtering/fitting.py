@@ -13,13 +13,14 @@ from torch import Tensor
 from pai_torch.core.errors import ConvergenceWarning, InputError
 from pai_torch.core.validation import TensorLike, check_count
 from pai_torch.filtering.arguments import convert_sequence
-from pai_torch.filtering.kalman import compute_log_likelihood, run_kalman_filter
+from pai_torch.filtering.gradient import compute_first_order_log_likelihood
+from pai_torch.filtering.kalman import run_kalman_filter
 from pai_torch.filtering.model import LinearGaussianStateSpaceModel
 from pai_torch.filtering.parameters import ParameterSpace
-from pai_torch.filtering.search import LossSearch
+from pai_torch.filtering.search import LossSearch, compute_batch_size
 from pai_torch.filtering.structural import StructuralModel
 
-# Steps times squared state size. Autograd keeps about 200 bytes for each.
+# Steps times squared state size. A gradient takes about 100 bytes for each.
 MAX_NUM_FIT_VALUES = 30_000_000
 
 
@@ -65,12 +66,19 @@ def fit_state_space_model(
     else:
         raise InputError("model must be a StructuralModel, or a function with initial_parameters and without times")
     space = ParameterSpace(values)
-    _check_problem(build_model(**space.compute_values(space.origin)), y, controls, len(space.origin), device)
+    first_model = build_model(**space.compute_values(space.origin))
+    _check_problem(first_model, y, controls, len(space.origin), device)
+    series_axes = [1] * max(y.ndim - 2, len(first_model.batch_shape))
 
     def compute_loss(position: Tensor) -> Tensor:
-        return -compute_log_likelihood(build_model(**space.compute_values(position)), y, controls, device=device).sum()
+        values = space.compute_values(position.view(len(position), *series_axes, -1) if position.ndim > 1 else position)
+        log_likelihoods = compute_first_order_log_likelihood(build_model(**values), y, controls, device)
+        return -log_likelihoods.reshape(*position.shape[:-1], -1).sum(-1).cpu()
 
-    position, loss, converged = LossSearch(compute_loss, space, max_num_iterations).find_minimum()
+    # A user's function, or initial values for each series, need not broadcast over a further axis.
+    can_batch = isinstance(model, StructuralModel) and not initial_parameters
+    batch_size = compute_batch_size(y.numel() * first_model.state_size**2) if can_batch else 1
+    position, loss, converged = LossSearch(compute_loss, space, max_num_iterations, batch_size).find_minimum()
     if not converged:
         message = "the likelihood's maximum was not reached; raise max_num_iterations, or change initial_parameters"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)

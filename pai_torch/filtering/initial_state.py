@@ -13,7 +13,7 @@ from torch import Tensor
 from pai_torch.filtering.arguments import can_inspect_values
 from pai_torch.filtering.factors import compute_lower_root
 from pai_torch.filtering.model import split_diffuse_part
-from pai_torch.filtering.system import Moments, System
+from pai_torch.filtering.system import Moments, Solution, System
 
 # The smoother's relative error can reach the machine epsilon times the square of this ratio to the noise.
 _MAX_VARIANCE_RATIO = 1e3
@@ -76,7 +76,19 @@ def augment_system(system: System) -> tuple[System, Tensor | None]:
     return system._replace(initial_means=means, initial_covariance=remainder), prior_root
 
 
-def infer_initial_state(innovations: Tensor, prior_root: Tensor) -> tuple[InitialPosterior, Tensor]:
+def integrate_likelihood(
+    system: System, solution: Solution, prior_root: Tensor | None
+) -> tuple[Tensor, InitialPosterior | None]:
+    """Return the log-likelihood of each series with δ integrated out, and the posterior of δ if there is one."""
+    if prior_root is None:
+        posterior, squares = None, solution.innovations.square().sum((1, 2, 3))
+    else:
+        posterior, squares = _infer_initial_state(solution.innovations, prior_root)
+    num_observed = system.is_observed.sum((1, 2, 3))
+    return -0.5 * (squares + solution.log_determinant).add(num_observed, alpha=math.log(2 * math.pi)), posterior
+
+
+def _infer_initial_state(innovations: Tensor, prior_root: Tensor) -> tuple[InitialPosterior, Tensor]:
     """Return δ's posterior, and for the first column −2 log ∫ exp(−|v + V δ|² / 2) p(δ) dδ, which is differentiable."""
     size = prior_root.shape[-1]
     rows = _stack_rows(_pad_prior(prior_root, innovations), innovations)

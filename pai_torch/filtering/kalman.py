@@ -11,11 +11,11 @@ from pai_torch.core.errors import InputError, NonFiniteError
 from pai_torch.core.validation import TensorLike, check_count, check_seed
 from pai_torch.filtering.arguments import convert_sequence
 from pai_torch.filtering.factors import compute_lower_root
-from pai_torch.filtering.initial_state import InitialPosterior, augment_system, infer_initial_state
+from pai_torch.filtering.initial_state import augment_system, integrate_likelihood
 from pai_torch.filtering.model import LinearGaussianStateSpaceModel, split_diffuse_part
 from pai_torch.filtering.results import KalmanFilterResult, KalmanSmootherResult, Signal
 from pai_torch.filtering.solvers import requires_gradient, solve_system
-from pai_torch.filtering.system import Layout, Solution, System, build_system
+from pai_torch.filtering.system import Layout, Output, System, build_system, detach_system
 
 type Device = str | torch.device
 
@@ -55,7 +55,7 @@ def compute_log_likelihood(
     """Return the differentiable log density of each series, which is NaN if the model gives it none."""
     system, layout = build_system(model, observations, controls, device)
     system, prior_root = augment_system(system)
-    return layout.restore(_integrate_likelihood(system, solve_system(system, 0), prior_root)[0])
+    return layout.restore(integrate_likelihood(system, solve_system(system, Output.INNOVATIONS), prior_root)[0])
 
 
 @dataclass(frozen=True)
@@ -127,10 +127,10 @@ def _run_solver[Result: KalmanFilterResult](result_type: type[Result], system: S
     system, prior_root = augment_system(system)
     differentiable = None
     if requires_gradient(system):
-        differentiable = _integrate_likelihood(system, solve_system(system, 0), prior_root)[0]
-    system = System(*(x.detach() if x is not None and x.requires_grad else x for x in system))  # type: ignore[arg-type]
-    solution = solve_system(system, 2 if result_type is KalmanSmootherResult else 1)
-    log_likelihood, posterior = _integrate_likelihood(system, solution, prior_root)
+        differentiable = integrate_likelihood(system, solve_system(system, Output.INNOVATIONS), prior_root)[0]
+    system = detach_system(system)
+    solution = solve_system(system, Output.SMOOTHED if result_type is KalmanSmootherResult else Output.FILTERED)
+    log_likelihood, posterior = integrate_likelihood(system, solution, prior_root)
     if not math.isfinite(log_likelihood.sum()):
         raise NonFiniteError(
             "an observation has a zero or infinite variance given the earlier ones; "
@@ -138,14 +138,3 @@ def _run_solver[Result: KalmanFilterResult](result_type: type[Result], system: S
         )
     log_likelihood = log_likelihood if differentiable is None else differentiable
     return result_type(layout.restore(log_likelihood), system, solution, prior_root, posterior, layout)
-
-
-def _integrate_likelihood(
-    system: System, solution: Solution, prior_root: Tensor | None
-) -> tuple[Tensor, InitialPosterior | None]:
-    if prior_root is None:
-        posterior, squares = None, solution.innovations.square().sum((1, 2, 3))
-    else:
-        posterior, squares = infer_initial_state(solution.innovations, prior_root)
-    num_observed = system.is_observed.sum((1, 2, 3))
-    return -0.5 * (squares + solution.log_determinant).add(num_observed, alpha=math.log(2 * math.pi)), posterior

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution
 from pai_torch.filtering.initial_state import InitialPosterior, infer_initial_state_by_step, project_moments
-from pai_torch.filtering.system import Layout, Moments, Solution, System, predict_means
+from pai_torch.filtering.system import Layout, Moments, Solution, System, predict_moments
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,8 @@ class KalmanFilterResult:
         return InitialPosterior(*(x[:, steps] for x in self._posteriors)).marginalize(state, matrix)
 
     def _predict(self) -> Moments:
-        system, filtered = self._system, self._solution.filtered
-        assert filtered is not None
-        covariances = system.transition_matrix @ filtered.covariances @ system.transition_matrix.mT
-        covariances = (covariances + covariances.mT) / 2 + system.transition_covariance
-        covariances.diagonal(0, -2, -1).clamp_(min=0)
-        pairs = (system.initial_means, predict_means(system, filtered.means)), (system.initial_covariance, covariances)
-        return Moments(*(torch.cat([first.expand_as(later[:, :1]), later[:, :-1]], 1) for first, later in pairs))
+        assert self._solution.filtered is not None
+        return predict_moments(self._system, self._solution.filtered)
 
     def _build_signal(self, moments: Moments) -> Signal:
         moments.covariances.diagonal(0, -2, -1).clamp_(min=0)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -19,22 +20,31 @@ _NUM_ROUNDS = 6
 # The gain in log-likelihood that is negligible.
 _TOLERANCE = 1e-6
 _PROBED_FRACTIONS = 0.003, 0.03, 0.3, 3.0, 1e2, 1e4, 1e6
+_MAX_NUM_BATCH_VALUES = 10_000_000
+
+
+def compute_batch_size(num_values: int) -> int:
+    """Return the positions to evaluate at once, for `num_values` observations times the squared state size."""
+    return max(1, _MAX_NUM_BATCH_VALUES // num_values)
 
 
 class LossSearch:
-    """BFGS, restarted from a better value of any one std. Near zero a std has almost no gradient, so BFGS can stall."""
+    """BFGS, restarted from a better value of any one std. Near zero a std has almost no gradient, so BFGS can stall.
+
+    `compute_loss` takes one position or, with a `batch_size` above 1, up to that many along a leading axis.
+    """
 
     def __init__(
-        self, compute_loss: Callable[[Tensor], Tensor], space: ParameterSpace, max_num_iterations: int
+        self, compute_loss: Callable[[Tensor], Tensor], space: ParameterSpace, max_num_iterations: int, batch_size: int
     ) -> None:
         self._compute_loss, self._space, self._max_num_iterations = compute_loss, space, max_num_iterations
+        self._batch_size = batch_size
 
     def find_minimum(self) -> tuple[Array, float, bool]:
         """Return the position, its loss, and whether the search converged."""
         position = self._space.origin.numpy()
-        loss = self._evaluate(position)
         if not len(position):
-            return position, loss, True
+            return position, float(self._evaluate(position[None])[0]), True
         for _ in range(_NUM_ROUNDS):
             result = self._descend(position)
             if not math.isfinite(result.fun):
@@ -61,19 +71,20 @@ class LossSearch:
 
     def _probe_scales(self, position: Array, loss: float) -> tuple[Array, float]:
         for index in self._space.scale_indices:
-            for fraction in _PROBED_FRACTIONS:
-                candidate = position.copy()
-                candidate[index] = compute_scale_coordinate(fraction)
-                if (candidate_loss := self._evaluate(candidate)) < loss - 10 * _TOLERANCE:
-                    position, loss = candidate, candidate_loss
+            candidates = np.tile(position, (len(_PROBED_FRACTIONS), 1))
+            candidates[:, index] = list(map(compute_scale_coordinate, _PROBED_FRACTIONS))
+            losses = np.concatenate([self._evaluate(np.array(x)) for x in batched(candidates, self._batch_size)])
+            if losses.min() < loss - 10 * _TOLERANCE:
+                position, loss = candidates[losses.argmin()], float(losses.min())
         return position, loss
 
     @torch.no_grad()
-    def _evaluate(self, position: Array) -> float:
+    def _evaluate(self, positions: Array) -> Array:
         try:
-            return float(self._compute_loss(torch.from_numpy(position)))
+            losses = self._compute_loss(torch.from_numpy(positions).squeeze(0)).reshape(-1).numpy()
         except InputError:
-            return math.inf
+            return np.full(len(positions), np.inf)
+        return np.where(np.isnan(losses), np.inf, losses)
 
     @torch.enable_grad()
     def _differentiate(self, position: Array) -> tuple[float, Array]:

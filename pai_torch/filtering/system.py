@@ -1,6 +1,7 @@
 """A model and its data in the one layout that the solvers read, and what the solvers return."""
 
 import math
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -39,13 +40,23 @@ class Moments(NamedTuple):
     covariances: Tensor
 
 
+class Output(IntEnum):
+    """The last result that a solver computes. Only the innovations alone are differentiable."""
+
+    INNOVATIONS, FILTERED, SMOOTHED, ADJOINTS = range(4)
+
+
 class Solution(NamedTuple):
-    """`innovations` are whitened, and `log_determinant` is that of the observations' covariance for each series."""
+    """`innovations` are whitened, and `log_determinant` is that of the observations' covariance for each series.
+
+    `adjoints` are the gradient and minus the Hessian of the later steps' log-likelihood in each filtered mean.
+    """
 
     innovations: Tensor
     log_determinant: Tensor
     filtered: Moments | None = None
     smoothed: Moments | None = None
+    adjoints: Moments | None = None
 
 
 class Layout(NamedTuple):
@@ -92,10 +103,23 @@ def build_system(
     return System(**tensors, observations=y.nan_to_num(), is_observed=y == y, offsets=offsets), layout
 
 
+def detach_system(system: System) -> System:
+    return System(*(x.detach() if x is not None and x.requires_grad else x for x in system))  # type: ignore[arg-type]
+
+
 def pad_columns(values: Tensor, num_columns: int, axis: int = -1) -> Tensor:
     if not (num_missing := num_columns - values.shape[axis]):
         return values
     return torch.nn.functional.pad(values, (0, 0) * (-1 - axis) + (0, num_missing))
+
+
+def predict_moments(system: System, filtered: Moments) -> Moments:
+    """Return the moments of each state given the observations before it."""
+    covariances = system.transition_matrix @ filtered.covariances @ system.transition_matrix.mT
+    covariances = (covariances + covariances.mT) / 2 + system.transition_covariance
+    covariances.diagonal(0, -2, -1).clamp_(min=0)
+    pairs = (system.initial_means, predict_means(system, filtered.means)), (system.initial_covariance, covariances)
+    return Moments(*(torch.cat([first.expand_as(later[:, :1]), later[:, :-1]], 1) for first, later in pairs))
 
 
 def predict_means(system: System, means: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from pai_torch.filtering import (
     sample_trajectories,
     solvers,
 )
+from pai_torch.filtering.gradient import compute_first_order_log_likelihood
 
 Model = LinearGaussianStateSpaceModel
 TREND = [[1.0, 1.0], [0.0, 1.0]]
@@ -271,6 +272,23 @@ def test_gradients_match_finite_differences(sample_problem, generator, initial_s
             compute(*(x.detach() + sign * step if x is value else x.detach() for x in values)) for sign in (1, -1)
         )
         assert_allclose((gradient * step).sum(), (upper - lower) / 2, rtol=1e-5, atol=1e-12)
+
+
+@pytest.mark.parametrize("initial_scale", [0, 1e9, np.inf])
+@pytest.mark.parametrize(("is_varying", "num_series"), [(False, 1), (True, 1), (False, 3)])
+def test_adjoint_gradients_match_autograd(solver, sample_problem, initial_scale, is_varying, num_series):
+    arguments, y, controls = sample_problem(4, 40, 3, 2, is_varying=is_varying, has_controls=True, noise_rank=2)
+    arguments["initial_covariance"] += np.diag([initial_scale, 0, 0])
+    y = y + np.arange(num_series)[:, None, None]
+    values = [torch.tensor(x, requires_grad=True) for x in (*arguments.values(), y, controls)]
+    model, weights = Model(*values[:-2]), torch.arange(1.0, num_series + 1)
+    actual = compute_first_order_log_likelihood(model, *values[-2:], "cpu")
+    expected = compute_log_likelihood(model, *values[-2:])
+    assert_allclose(actual.detach(), expected.detach())
+    gradients = (torch.autograd.grad((weights * x).sum(), values, retain_graph=True) for x in (actual, expected))
+    for name, *pair in zip([*arguments, "observations", "controls"], *gradients, strict=True):
+        # Only the symmetric part of a covariance's gradient is defined.
+        assert_allclose(*(x + x.mT if name.endswith("covariance") else x for x in pair), 1e-6, 1e-9, err_msg=name)
 
 
 def test_forecast_matches_dense_gaussian(sample_problem, condition_densely):

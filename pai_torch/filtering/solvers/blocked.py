@@ -8,6 +8,7 @@ A lane is one block of one series. Observations are decorrelated first, so that 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from pai_torch.filtering.arguments import can_inspect_values
 from pai_torch.filtering.backward import Elements, scan_backward, scan_elements
 from pai_torch.filtering.solvers.decorrelation import decorrelate_observations
 from pai_torch.filtering.solvers.lanes import MIN_MATMUL_SIZE, allocate_like, multiply, transpose
-from pai_torch.filtering.system import Moments, Solution, System, pad_columns
+from pai_torch.filtering.system import Moments, Output, Solution, System, pad_columns
 
 
 class _Update(NamedTuple):
@@ -29,9 +30,9 @@ class _Update(NamedTuple):
     precision: Tensor
 
 
-def solve_in_blocks(system: System, block_length: int, num_passes: int) -> Solution | None:
+def solve_in_blocks(system: System, block_length: int, output: Output) -> Solution | None:
     """Return None if the blocks do not join, as when an observation has no variance given the preceding state."""
-    blocks = _Blocks(system, block_length, is_differentiable=not num_passes)
+    blocks = _Blocks(system, block_length, is_differentiable=output == Output.INNOVATIONS)
     size, num_columns = system.initial_means.shape[-2:]
     means = system.initial_means.expand(blocks.num_series, -1, -1, -1)
     start = Moments(means, means.new_zeros(blocks.num_series, 1, size, size))
@@ -42,7 +43,7 @@ def solve_in_blocks(system: System, block_length: int, num_passes: int) -> Solut
         start = Moments(*scan_elements(_combine_elements, shifted)[1:3])
 
     history: list[list[_Update]] = []
-    filtered = blocks.allocate_moments(num_columns) if num_passes else None
+    filtered = blocks.allocate_moments(num_columns) if output >= Output.FILTERED else None
 
     def record_step(updates: list[_Update], state: Moments) -> None:
         if filtered is not None:
@@ -58,14 +59,17 @@ def solve_in_blocks(system: System, block_length: int, num_passes: int) -> Solut
     solution = Solution(residuals * (precisions.sqrt() * system.is_observed), -precisions.log().sum((1, 2, 3)))
     if filtered is not None:
         solution = solution._replace(filtered=blocks.join_moments(filtered))
-    if filtered is not None and num_passes == 2:
+    if filtered is not None and output >= Output.SMOOTHED:
         later = Moments(*map(torch.zeros_like, start))
         if blocks.num_blocks > 1:
             identity = torch.eye(size).to(means).expand_as(start.covariances)
             closed_loop, _, _, *terms = _combine_elements((identity, *start, *later), elements)
             later = Moments(*(torch.cat([x[:, 1:], 0 * x[:, :1]], 1) for x in scan_backward(closed_loop.mT, *terms)))
-        smoothed = blocks.smooth(history, filtered, *map(_convert_to_lanes, later))
-        solution = solution._replace(smoothed=blocks.join_moments(smoothed))
+        result = blocks.allocate_moments(num_columns)
+        store = _store_moments if output == Output.ADJOINTS else partial(_store_smoothed_moments, filtered)
+        blocks.propagate_adjoints(history, Moments(*map(_convert_to_lanes, later)), partial(store, result))
+        result = blocks.join_moments(result)
+        return solution._replace(adjoints=result) if output == Output.ADJOINTS else solution._replace(smoothed=result)
     return solution
 
 
@@ -112,20 +116,21 @@ class _Blocks:
             covariance = multiply(multiply(transition, covariance), transpose(transition))
         return Moments(means, covariance)
 
-    def smooth(self, history: list[list[_Update]], filtered: Moments, score: Tensor, information: Tensor) -> Moments:
+    def propagate_adjoints(
+        self, history: list[list[_Update]], later: Moments, record_step: Callable[[int, Moments], None]
+    ) -> None:
         """`score` and −`information` are the gradient and the Hessian of the later observations' log-likelihood."""
-        smoothed = self.allocate_moments(score.shape[1])
+        score, information = later
         for index in reversed(range(self._length)):
             transition = self._transitions[index]
             score = multiply(transpose(transition), score)
             information = multiply(multiply(transpose(transition), information), transition)
-            _store_smoothed_moments(smoothed, filtered, index, score, information)
+            record_step(index, Moments(score, information))
             for design, gain, residual, precision in reversed(history[index]):
                 column, gain_row = transpose(design), transpose(gain)
                 score = torch.addcmul(score, column, residual * precision - multiply(gain_row, score))
                 information.addcmul_(multiply(information, gain), design, value=-1)
                 information.addcmul_(column, precision * design - multiply(gain_row, information))
-        return smoothed
 
     def reduce_to_elements(self, num_columns: int) -> Elements:
         """Return (A, b, C, η, J): from z, a block ends at N(A z + b, C), with log-likelihood ηᵀz − zᵀJz / 2."""
@@ -193,10 +198,9 @@ def _store_moments(destination: Moments, index: int, state: Moments) -> None:
     destination.covariances[:, index] = (state.covariances + transpose(state.covariances)).mul_(0.5).permute(2, 0, 1)
 
 
-def _store_smoothed_moments(
-    destination: Moments, filtered: Moments, index: int, score: Tensor, information: Tensor
-) -> None:
+def _store_smoothed_moments(filtered: Moments, destination: Moments, index: int, adjoints: Moments) -> None:
     """Store m + P r and P − P N P."""
+    score, information = adjoints
     means, covariance = (x[:, index] for x in filtered)
     if len(score) < MIN_MATMUL_SIZE:
         means, covariance = means.permute(1, 2, 0), covariance.permute(1, 2, 0).contiguous()

@@ -34,6 +34,6 @@ def split_series(solution: Solution, num_series: int) -> Solution:
 
     moments = (
         x and Moments(split(x.means), x.covariances.expand(num_series, -1, -1, -1))
-        for x in (solution.filtered, solution.smoothed)
+        for x in (solution.filtered, solution.smoothed, solution.adjoints)
     )
     return Solution(split(solution.innovations), solution.log_determinant.expand(num_series), *moments)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.linalg.blas import dgemm, dsyrk
 from scipy.linalg.lapack import dpotrf, dtbtrs
 
-from pai_torch.filtering.system import Moments, Solution, System
+from pai_torch.filtering.system import Moments, Output, Solution, System
 
 type Array = NDArray[Any]
 
@@ -20,21 +20,23 @@ type Array = NDArray[Any]
 _MIN_RELATIVE_PIVOT = 3e-4
 
 
-def solve_stepwise(system: System, num_passes: int) -> Solution | None:
+def solve_stepwise(system: System, output: Output) -> Solution | None:
     """Return None if a filtered covariance is singular or nearly so."""
     arrays = [None if x is None else x.numpy(force=True) for x in system]
     results = []
     for index in range(len(system.observations)):
         with np.errstate(all="ignore"):
-            result = _solve_series(num_passes, *(None if x is None else x[index % len(x)] for x in arrays))
+            result = _solve_series(output, *(None if x is None else x[index % len(x)] for x in arrays))
         if result is None:
             return None
         results.append(result)
     tensors = [torch.from_numpy(np.stack(x) if len(x) > 1 else x[0][None]) for x in zip(*results, strict=True)]
-    return Solution(tensors[0], tensors[1], *(Moments(*tensors[i : i + 2]) for i in range(2, len(tensors), 2)))
+    names = "filtered", output.name.lower()
+    moments = {names[i // 2 - 1]: Moments(*tensors[i : i + 2]) for i in range(2, len(tensors), 2)}
+    return Solution(tensors[0], tensors[1], **moments)
 
 
-def _solve_series(num_passes: int, *arrays: Any) -> list[Array] | None:
+def _solve_series(output: Output, *arrays: Any) -> list[Array] | None:
     transition, noise, design, observation_noise, initial_means, initial_covariance, y, is_observed, offsets = arrays
     (num_steps, size, num_data_columns), (_, state_size, num_columns) = y.shape, initial_means.shape
     transition, noise = _delay(transition, 0.0, num_steps), _delay(noise, initial_covariance[0], num_steps)
@@ -67,10 +69,10 @@ def _solve_series(num_passes: int, *arrays: Any) -> list[Array] | None:
     means = _solve_band(band, inputs + corrections[..., state_size:], "N")
     rows[1:, :, state_size:] -= rows[1:, :, :state_size] @ means[:-1]
     results = [rows[..., state_size:], 2 * np.log(pivots[:, :size]).sum()]
-    if num_passes:
+    if output >= Output.FILTERED:
         covariances = roots @ np.ascontiguousarray(roots.mT)
         results += [means, covariances]
-    if num_passes == 2:
+    if output >= Output.SMOOTHED:
         # The Bryson–Frazier recursion: minus the Hessian, and the gradient, of the later steps' log-likelihood.
         terms = np.zeros((num_steps, state_size, state_size + num_columns))
         np.matmul(rows[1:, :, :state_size].mT, rows[1:], out=terms[:-1])
@@ -79,6 +81,8 @@ def _solve_series(num_passes: int, *arrays: Any) -> list[Array] | None:
         later = information[-1]
         for matrix, current in zip(closed_loop.mT[:0:-1], information.mT[-2::-1], strict=True):
             later = dgemm(1.0, matrix.dot(later).T, matrix, 1.0, current, 1, 1, 1)
+        if output == Output.ADJOINTS:
+            return [*results, scores, information]
         smoothed = covariances - covariances @ information @ covariances
         results += [means + covariances @ scores, (smoothed + smoothed.mT) / 2]
     return results
