@@ -14,7 +14,6 @@ from pai_torch.core.devices import generate_stratified_normal
 
 type Acquisition = Callable[[Tensor], Tensor]
 
-ACQUISITION_NAMES = ("auto", "log_ei", "log_nei", "ucb", "pi", "thompson")
 _NUM_FANTASIES, _NUM_CONTENDERS = 16, 12
 # UCB adds √β posterior standard deviations. An improvement for PI exceeds this margin.
 _UCB_BETA, _PI_MARGIN = 4.0, 0.01

@@ -1,5 +1,13 @@
 """The ask/tell interface."""
 
+# The initial design needs no GP.
+__lazy_modules__ = [
+    "pai_torch.bayesopt.acquisition",
+    "pai_torch.bayesopt.history",
+    "pai_torch.bayesopt.surrogate",
+    "pandas",
+]
+
 import copy
 import math
 import secrets
@@ -12,7 +20,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pai_torch.bayesopt.acquisition import ACQUISITION_NAMES, AcquisitionProblem, build_acquisition
+from pai_torch.bayesopt.acquisition import AcquisitionProblem, build_acquisition
 from pai_torch.bayesopt.box import Array
 from pai_torch.bayesopt.description import describe_arguments, parse_arguments
 from pai_torch.bayesopt.history import History
@@ -32,6 +40,7 @@ from pai_torch.core.validation import check_count, check_probability, check_seed
 type ExceptionTypes = type[Exception] | tuple[type[Exception], ...]
 
 MAX_NUM_TRIALS = 3000
+_ACQUISITION_NAMES = ("auto", "log_ei", "log_nei", "ucb", "pi", "thompson")
 _NUM_BEST_ROWS = 4
 # Selecting the best of many estimates also selects the GP's errors. Without this factor, 90% intervals cover about 80%.
 _SELECTION_WIDENING = 1.3
@@ -73,7 +82,7 @@ class BayesianOptimizer:
         self.outcomes = Outcomes(direction, [x for x in constraints if isinstance(x, OutcomeConstraint)])
         for name in space.keys() & self.outcomes.names:
             raise InputError(f"{name!r} is the name of both a parameter and an outcome")
-        names = ACQUISITION_NAMES if self.outcomes.num_objectives == 1 else ("auto",)
+        names = _ACQUISITION_NAMES if self.outcomes.num_objectives == 1 else ("auto",)
         if acquisition not in names:
             raise InputError(f"acquisition must be one of {names} for these objectives, got {acquisition!r}")
         if not (noisy is None or isinstance(noisy, bool)):
@@ -109,11 +118,9 @@ class BayesianOptimizer:
         check_count(num_trials, "num_trials")
         self._check_capacity(num_trials)
         trials = [self.ask()]
-        try:
+        with suppress(SpaceExhaustedError):
             while len(trials) < num_trials:
                 trials.append(self.ask())
-        except SpaceExhaustedError:
-            pass
         return trials
 
     def tell(self, trial: Trial | int, result: Any, *, params: Mapping[str, Any] | None = None) -> Trial:

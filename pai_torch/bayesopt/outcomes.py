@@ -1,5 +1,7 @@
 """What a trial measures: the objectives, the outcome constraints, and Pareto dominance."""
 
+__lazy_modules__ = ["pai_torch.bayesopt.botorch_imports"]
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass

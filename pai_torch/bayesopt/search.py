@@ -36,12 +36,8 @@ def rank_candidates(
     def evaluate(candidates: Array) -> Array:
         if not len(candidates):
             return np.empty(0)
-        return (
-            acquisition(space.compute_features(candidates, device)[:, None])
-            .nan_to_num(-1e100, neginf=-1e100)
-            .cpu()
-            .numpy()
-        )
+        values = acquisition(space.compute_features(candidates, device)[:, None])
+        return values.nan_to_num(-1e100, neginf=-1e100).cpu().numpy()
 
     scores = evaluate(rows)
     if space.box.num_settings > _NUM_RANDOM_CANDIDATES:

@@ -1,5 +1,7 @@
 """The choice of the next setting, among those that are not yet trials."""
 
+__lazy_modules__ = ["pai_torch.bayesopt.acquisition", "pai_torch.bayesopt.search"]
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,11 +34,8 @@ class Selector:
         return self._sample_row()[0] if row is None else row
 
     def select_by_acquisition(self, problem: AcquisitionProblem, name: str, best_rows: Array) -> Array:
-        rows, device, is_untried = (
-            generate_candidates(self.space, best_rows, self.generator),
-            problem.points.device,
-            True,
-        )
+        rows = generate_candidates(self.space, best_rows, self.generator)
+        device, is_untried = problem.points.device, True
         if self._find_untried(rows) is None:
             row, is_untried = self._sample_row()
             rows = np.vstack([rows, row])

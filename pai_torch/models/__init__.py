@@ -1,8 +1,11 @@
 """scikit-learn estimators whose predictions are distributions."""
 
 __lazy_modules__ = [
+    "pai_torch.core.class_predictive",
+    "pai_torch.core.predictive",
     "pai_torch.models.gp.classifier",
     "pai_torch.models.gp.regressor",
+    "pai_torch.models.linear_regression",
     "pai_torch.models.logistic_regression",
     "pai_torch.models.networks.bayesian",
     "pai_torch.models.networks.dropout",

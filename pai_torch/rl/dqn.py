@@ -86,14 +86,15 @@ class BootstrappedDQNAgent(NetworkAgent):
         return self.value_scale * self._compute_values(self.tensors["weights"], inputs)[:, 0].cpu().numpy()
 
     def update(self, observation: Any, action: Any, reward: float, next_observation: Any, terminated: bool) -> None:
+        reward = convert_reward(reward)
         is_used = (self._random.random(self.num_members) < _MASK_PROBABILITY) | (self.num_members == 1)
         self.buffer.add_step(
             observations=torch.stack([self._convert(observation), self._convert(next_observation)]),
             action=torch.tensor(convert_to_index(self.action_space, action, "action")),
-            outcome=torch.tensor([convert_reward(reward), not terminated], dtype=torch.float32),
+            outcome=torch.tensor([reward, not terminated], dtype=torch.float32),
             mask=torch.from_numpy(is_used),
         )
-        self.max_reward = max(self.max_reward, convert_reward(reward))
+        self.max_reward = max(self.max_reward, reward)
         if self.buffer.num_steps == self.num_random_steps:
             rewards, continuations = self.buffer["outcome"].T
             self.value_scale = max(1.0, float(rewards.abs().median() / (1 - self.discount * continuations.mean())))

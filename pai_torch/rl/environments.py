@@ -22,11 +22,9 @@ class RiverSwim(gymnasium.Env[int, int]):  # type: ignore[misc]
 
     def __init__(self, num_states: int = 6, horizon: int = 20) -> None:
         check_count(num_states, "num_states", minimum=2)
-        self.observation_space, self.action_space, self.horizon = (
-            spaces.Discrete(num_states),
-            spaces.Discrete(2),
-            horizon,
-        )
+        check_count(horizon, "horizon")
+        self.observation_space, self.action_space = spaces.Discrete(num_states), spaces.Discrete(2)
+        self.horizon = horizon
         self.transitions, self.rewards = np.zeros((num_states, 2, num_states)), np.zeros((num_states, 2))
         for state in range(num_states):
             self.transitions[state, 0, max(state - 1, 0)] = 1
@@ -42,10 +40,8 @@ class RiverSwim(gymnasium.Env[int, int]):  # type: ignore[misc]
 
     def step(self, action: int) -> Step:
         reward, probabilities = float(self.rewards[self._state, action]), self.transitions[self._state, action]
-        self._state, self._num_steps = (
-            int(self.np_random.choice(len(probabilities), p=probabilities)),
-            self._num_steps + 1,
-        )
+        self._state = int(self.np_random.choice(len(probabilities), p=probabilities))
+        self._num_steps += 1
         return self._state, reward, False, self._num_steps >= self.horizon, {}
 
 

@@ -1,5 +1,7 @@
 """Probabilistic ensembles with trajectory sampling (Chua, Calandra, McAllister and Levine, 2018)."""
 
+__lazy_modules__ = ["pai_torch.core.predictive"]
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -143,7 +145,7 @@ class PETSAgent(NetworkAgent):
         next_states = (states + means[..., :-1]).addcmul(stds[..., :-1], noise).clamp(*self._state_bounds)
         if self.reward_function is None:
             return next_states, means[..., -1], 1 - terminations
-        rewards = torch.as_tensor(self.reward_function(states, actions, next_states))
+        rewards = torch.as_tensor(self.reward_function(states, actions, next_states), device=states.device)
         if rewards.shape != states.shape[:2]:
             raise InputError(f"reward_function must return shape {tuple(states.shape[:2])}, got {tuple(rewards.shape)}")
         return next_states, rewards, 1 - terminations
@@ -151,10 +153,8 @@ class PETSAgent(NetworkAgent):
     def _fit_ensemble(self) -> None:
         generator, num_steps = self._create_generator(torch.device("cpu")), _NUM_FIT_STEPS
         if (weights := self.tensors.get("weights")) is None:
-            weights, num_steps = (
-                self._ensemble.network.initialize_weights(self.num_members, generator),
-                _NUM_FIRST_FIT_STEPS,
-            )
+            weights = self._ensemble.network.initialize_weights(self.num_members, generator)
+            num_steps = _NUM_FIRST_FIT_STEPS
         settings = TrainingSettings(num_steps, _BATCH_SIZE, self.learning_rate, generator.initial_seed())
         inputs, targets, terminations = (self.buffer[name] for name in ("inputs", "targets", "terminations"))
         self.tensors = self._ensemble.fit(weights, inputs, targets, terminations, settings)

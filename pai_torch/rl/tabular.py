@@ -108,10 +108,8 @@ class PSRLAgent(_TabularAgent):
         pair, reward = self._convert_step(observation, action, reward)
         self.transition_counts[pair][-1 if terminated else self._convert_state(next_observation)] += 1
         update_moments(self.reward_moments[pair], reward)
-        self.reward_range, self._mean_values = (
-            [min(self.reward_range[0], reward), max(self.reward_range[1], reward)],
-            None,
-        )
+        self.reward_range = [min(self.reward_range[0], reward), max(self.reward_range[1], reward)]
+        self._mean_values = None
 
     def compute_action_values(self) -> np.ndarray:
         """Return (state, action) values in the MDP of the observed frequencies. An untried action is the worst."""

@@ -309,6 +309,17 @@ _log_ei_helper(torch.tensor(-2.0, dtype=torch.float64, requires_grad=True)).back
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_initial_design_imports_no_gp_library():
+    program = """
+import sys
+from pai_torch.bayesopt import FloatParameter, minimize
+minimize(lambda x: x, {"x": FloatParameter(0, 1)}, 5)
+assert not {"botorch", "gpytorch", "pandas", "scipy.stats", "sklearn"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_ask_works_where_gradients_are_disabled():
     expected = minimize(evaluate_bowl, SQUARE, 9, seed=0).trials
     for context in (torch.no_grad, torch.inference_mode):

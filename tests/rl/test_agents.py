@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -197,6 +199,11 @@ def test_invalid_step_is_named():
         rl.PETSAgent(BOX, BOX).update([0, 0], [0, 0], 0, [0, np.nan], False)
 
 
+def test_invalid_horizon_is_named():
+    with pytest.raises(InputError, match="horizon must be an integer of at least 1, got 0"):
+        rl.RiverSwim(horizon=0)
+
+
 def test_nested_space_is_restored():
     parts = {
         "b": spaces.Tuple([BOX, spaces.MultiBinary(2)]),
@@ -216,6 +223,20 @@ def test_buffer_keeps_the_latest_steps():
 @pytest.mark.parametrize("cls", [rl.RiverSwim, rl.DeepSea])
 def test_environment_follows_the_gymnasium_interface(cls):
     check_env(cls(), skip_render_check=True)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs lazy imports")
+def test_network_agents_import_no_estimator_library():
+    program = """
+import sys
+from pai_torch import rl
+environment = rl.make_environment("CartPole-v1")
+for cls, num_random_steps in ((rl.BootstrappedDQNAgent, 2), (rl.PETSAgent, 200)):
+    agent = cls(environment.observation_space, environment.action_space, num_random_steps=num_random_steps)
+    rl.train_agent(agent, environment, 4)
+assert not {"pandas", "pyro", "scipy.stats", "sklearn", "sympy", "torch._dynamo"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

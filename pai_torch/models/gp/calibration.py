@@ -1,5 +1,7 @@
 """Corrections of a GP's predictions for hyperparameters that were fitted to the same rows, and for outliers."""
 
+__lazy_modules__ = ["scipy.stats"]
+
 import math
 
 import scipy.stats

@@ -3,6 +3,8 @@
 Outputs are (member or sample, row, output). A calibration is a dictionary of floats; an empty one changes nothing.
 """
 
+__lazy_modules__ = ["scipy.optimize"]
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
