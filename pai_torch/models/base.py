@@ -1,7 +1,7 @@
 """The interface that all estimators share, on top of scikit-learn's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ type RandomState = int | np.random.RandomState | None
 _MAX_MAGNITUDE = 1e140
 _MAX_NUM_CLASSES = 200
 _NUM_CLASSIFIER_CHUNK_VALUES = 2**14
+_SCIKIT_LEARN_ATTRIBUTES = "n_features_in_", "feature_names_in_", "classes_"
 
 
 class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
@@ -46,7 +47,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
         parameters = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState):
             parameters["random_state"] = None
-        names = "n_features_in_", "feature_names_in_", "classes_", *self._SAVED_ATTRIBUTES
+        names = _SCIKIT_LEARN_ATTRIBUTES + self._SAVED_ATTRIBUTES
         return {"parameters": parameters, "fitted": {name: vars(self)[name] for name in names if name in vars(self)}}
 
     @classmethod
@@ -54,8 +55,7 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
         """Invert `export_state`. `user_objects` are the keyword arguments of `load_model`."""
         estimator = cls(**state["parameters"])
         estimator.device = "cpu" if estimator.device == "cpu" else "auto"
-        names = "n_features_in_", "feature_names_in_", "classes_", *cls._SAVED_ATTRIBUTES
-        for name in state["fitted"].keys() & names:
+        for name in state["fitted"].keys() & (_SCIKIT_LEARN_ATTRIBUTES + cls._SAVED_ATTRIBUTES):
             setattr(estimator, name, state["fitted"][name])
         return estimator
 
@@ -94,8 +94,11 @@ class Estimator(BaseEstimator, ABC):  # type: ignore[misc]
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    """An estimator of one real target. `X` is an array, a tensor or a data frame, of shape (row, feature)."""
+
     @abstractmethod
-    def predict_distribution(self, X: Any) -> PredictiveDistribution: ...
+    def predict_distribution(self, X: Any) -> PredictiveDistribution:
+        """Return the distribution of a new observation at each row of `X`, in the units of y."""
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Return the predictive mean and, with `return_std`, the standard deviation of a new observation."""
@@ -107,10 +110,10 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     def sample_function_values(self, X: Any, num_samples: int = 20, *, seed: int | None = None) -> Tensor:
         """Return (num_samples, num_rows) values of functions from the posterior, without observation noise."""
         check_count(num_samples, "num_samples")
-        return self._sample_function_values(self._validate_features(X), num_samples, self._create_generator(seed))
+        return self._sample_function_values(X, num_samples, self._create_generator(seed))
 
     @abstractmethod
-    def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor: ...
+    def _sample_function_values(self, X: Any, num_samples: int, generator: torch.Generator) -> Tensor: ...
 
     def _predict_mean(self, X: Any) -> Tensor:
         return self.predict_distribution(X).mean
@@ -124,22 +127,27 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    """An estimator of one label, of any type. `X` is an array, a tensor or a data frame, of shape (row, feature)."""
+
     classes_: NDArray[Any]
 
+    @abstractmethod
     def predict_distribution(self, X: Any) -> ClassPredictive:
-        features = self._validate_features(X)
-        chunks = torch.arange(len(features)).split(max(64, _NUM_CLASSIFIER_CHUNK_VALUES // len(self.classes_)))
-        return ClassPredictive.from_parts([(rows, self._predict_chunk(features[rows])) for rows in chunks])
+        """Return the class probabilities at each row of `X`, with their epistemic uncertainty."""
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        """Return the posterior mean of the probabilities (row, class), in the order of `classes_`."""
         return self.predict_distribution(X).mean.numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
+        """Return the most probable label of each row."""
         indices: NDArray[np.intp] = self.predict_proba(X).argmax(1)
         return self.classes_[indices]
 
-    @abstractmethod
-    def _predict_chunk(self, features: Tensor) -> ClassPredictive: ...
+    def _predict_in_chunks(self, features: Tensor, predict: Callable[[Tensor], ClassPredictive]) -> ClassPredictive:
+        """Bound the memory of `predict`, which holds (sample, row, class) probabilities."""
+        chunks = torch.arange(len(features)).split(max(64, _NUM_CLASSIFIER_CHUNK_VALUES // len(self.classes_)))
+        return ClassPredictive.from_parts([(rows, predict(features[rows])) for rows in chunks])
 
     def _validate_training_data(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
         """Set `classes_`, and return the features and the index of each row's class."""

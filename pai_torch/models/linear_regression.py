@@ -20,7 +20,7 @@ from pai_torch.core.devices import sample_standard_normal
 from pai_torch.core.errors import InputError
 from pai_torch.core.gaussians import compute_covariance_root
 from pai_torch.core.predictive import GaussianMixturePredictive, PredictiveDistribution
-from pai_torch.core.validation import TensorLike, convert_to_float64
+from pai_torch.core.validation import TensorLike, check_positive, convert_to_float64
 from pai_torch.inference import METHODS
 from pai_torch.models.base import RandomState, Regressor
 from pai_torch.models.least_squares import LeastSquaresStatistics
@@ -51,6 +51,8 @@ class BayesianLinearRegression(Regressor):
         model_: The Pyro program, called as `model_(X, y)` with float64 tensors.
     """
 
+    _SAVED_ATTRIBUTES = ("coef_", "intercept_", "converged_", "sampled_root_")
+
     def __init__(
         self,
         prior_mean: TensorLike | None = None,
@@ -70,8 +72,6 @@ class BayesianLinearRegression(Regressor):
         self.method = method
         self.random_state = random_state
         self.device = device
-
-    _SAVED_ATTRIBUTES = ("coef_", "intercept_", "converged_", "sampled_root_")
 
     def fit(self, X: Any, y: Any) -> Self:
         features, targets = self._validate_training_data(X, y)
@@ -158,9 +158,8 @@ class BayesianLinearRegression(Regressor):
         self.converged_ = True
         self.sampled_root_: Tensor | None = None
         self.__dict__.pop("posterior_", None)
-        noise_std = self.noise_std
-        if noise_std is not None and not (isinstance(noise_std, numbers.Real) and 0 < noise_std < math.inf):
-            raise InputError(f"noise_std must be one positive number or None, got {noise_std!r}")
+        if self.noise_std is not None:
+            check_positive(self.noise_std, "noise_std")
         num_rows = statistics.num_rows
         factor = statistics.factor if self.fit_intercept else statistics.compute_uncentered_factor()
         design, targets = factor[:, :-1], factor[:, -1]
@@ -173,7 +172,7 @@ class BayesianLinearRegression(Regressor):
             targets - design @ self._prior_mean,
             num_rows - bool(self.fit_intercept),
             prior_variance,
-            None if noise_std is None else float(noise_std) ** 2,
+            None if self.noise_std is None else float(self.noise_std) ** 2,
             default_variance=float(statistics.means[-1]) ** 2 or 1.0,
         )
         self._statistics, self._is_flat = statistics, prior_variance == math.inf
@@ -264,7 +263,8 @@ class BayesianLinearRegression(Regressor):
     def _predict_mean(self, X: Any) -> Tensor:
         return self._compute_mean(self._validate_features(X))
 
-    def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
+    def _sample_function_values(self, X: Any, num_samples: int, generator: torch.Generator) -> Tensor:
+        features = self._validate_features(X)
         root = self._compute_function_root(features)
         return self._compute_mean(features) + sample_standard_normal((num_samples, root.shape[1]), generator) @ root.T
 

@@ -89,10 +89,8 @@ def fit_logistic_posterior(
 def _compute_derivatives(design: Tensor, targets: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
     """Return the gradient and the negative Hessian of the log-likelihood, averaged over `samples`."""
     num_samples, num_features, num_logits = samples.shape
-    gradient, hessian = (
-        torch.zeros_like(samples[0]),
-        samples.new_zeros(num_logits, num_features, num_logits * num_features),
-    )
+    gradient = torch.zeros_like(samples[0])
+    hessian = samples.new_zeros(num_logits, num_features, num_logits * num_features)
     num_rows = max(256, _NUM_BLOCK_VALUES // (num_logits * max(num_features, num_samples)))
     stacked = samples.transpose(0, 1).flatten(1)
     for block, block_targets in zip(design.split(num_rows), targets.split(num_rows), strict=True):

@@ -2,8 +2,6 @@
 
 __lazy_modules__ = ["pai_torch.inference", "pai_torch.models.posterior_fitting", "pai_torch.models.programs.logistic"]
 
-import math
-import numbers
 import warnings
 from dataclasses import replace
 from typing import Any, Self
@@ -16,6 +14,7 @@ from torch import Tensor
 
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.errors import ConvergenceWarning, InputError
+from pai_torch.core.validation import check_positive
 from pai_torch.inference import METHODS
 from pai_torch.models.base import Classifier, RandomState
 from pai_torch.models.logistic_posterior import compute_probabilities, fit_logistic_posterior
@@ -76,10 +75,10 @@ class BayesianLogisticRegression(Classifier):
             -self.feature_center_ / self.feature_scale_, features, 1 / self.feature_scale_, out=design[:, :-1]
         )
         design[:, -1] = bool(self.fit_intercept)
-        is_large = labels.bincount().min() >= _MIN_NUM_LAPLACE_ROWS_PER_FEATURE * design.shape[1]
-        gaussian_method = (
-            self.method if self.method in ("laplace", "variational") else "laplace" if is_large else "variational"
-        )
+        gaussian_method = self.method
+        if gaussian_method not in ("laplace", "variational"):
+            is_large = labels.bincount().min() >= _MIN_NUM_LAPLACE_ROWS_PER_FEATURE * design.shape[1]
+            gaussian_method = "laplace" if is_large else "variational"
         gaussian = fit_logistic_posterior(
             design.to(device),
             labels.to(device),
@@ -100,6 +99,9 @@ class BayesianLogisticRegression(Classifier):
             self.converged_ = self.posterior_.converged
         self.weight_samples_[:, -1] *= bool(self.fit_intercept)
         return self
+
+    def predict_distribution(self, X: Any) -> ClassPredictive:
+        return self._predict_in_chunks(self._validate_features(X), self._predict_chunk)
 
     @property
     def coef_(self) -> NDArray[np.float64]:
@@ -130,8 +132,8 @@ class BayesianLogisticRegression(Classifier):
 
     def _build_prior_stds(self) -> Tensor:
         prior_std, num_logits = self.prior_std, 1 if len(self.classes_) == 2 else len(self.classes_)
-        if prior_std is not None and not (isinstance(prior_std, numbers.Real) and 0 < prior_std < math.inf):
-            raise InputError(f"prior_std must be one positive, finite number or None, got {prior_std!r}")
+        if prior_std is not None:
+            check_positive(prior_std, "prior_std")
         if (num_weights := num_logits * (self.n_features_in_ + 1)) > _MAX_NUM_WEIGHTS:
             raise InputError(f"the model would have {num_weights:,} weights, above the limit of {_MAX_NUM_WEIGHTS:,}")
         stds = torch.ones_like(self.feature_scale_) if prior_std is None else prior_std * self.feature_scale_

@@ -83,17 +83,9 @@ class PyroRegressor(Regressor):
         return self
 
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
-        features, parts = self._validate_features(X), []
-        for rows in torch.arange(len(features)).split(_NUM_CHUNK_ROWS):
-            components = self._build_components(features[rows])
-            distribution: PredictiveDistribution = SampledPredictive(components)
-            if all(isinstance(component, Normal) for component in components):
-                means, variances = (
-                    torch.stack([getattr(x, name) for x in components]) for name in ("mean", "variance")
-                )
-                distribution = GaussianMixturePredictive(means, means.new_zeros(()), variances)
-            parts.append((rows, distribution))
-        return MergedPredictive(parts)
+        features = self._validate_features(X)
+        chunks = torch.arange(len(features)).split(_NUM_CHUNK_ROWS)
+        return MergedPredictive([(rows, self._predict_chunk(features[rows])) for rows in chunks])
 
     @property
     def model_(self) -> Callable[..., Any]:
@@ -123,8 +115,18 @@ class PyroRegressor(Regressor):
             model.program = user_objects["program"]
         return model
 
-    def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
-        means = torch.stack([x.mean for x in self._build_components(features)]).double()
+    def _predict_chunk(self, features: Tensor) -> PredictiveDistribution:
+        components = self._build_components(features)
+        if not all(isinstance(component, Normal) for component in components):
+            return SampledPredictive(components)
+        means, variances = torch.stack([x.mean for x in components]), torch.stack([x.variance for x in components])
+        return GaussianMixturePredictive(means, means.new_zeros(()), variances)
+
+    def _predict_mean(self, X: Any) -> Tensor:
+        return torch.cat([self._predict_chunk(x).mean for x in self._validate_features(X).split(_NUM_CHUNK_ROWS)])
+
+    def _sample_function_values(self, X: Any, num_samples: int, generator: torch.Generator) -> Tensor:
+        means = torch.stack([x.mean for x in self._build_components(self._validate_features(X))]).double()
         order = torch.randperm(len(means), generator=generator)
         return means[order[torch.arange(num_samples) % len(means)]]
 

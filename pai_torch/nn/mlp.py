@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pai_torch.nn.base import ForwardOptions, Network
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "silu": functional.silu, "tanh": torch.tanh}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": torch.relu, "silu": functional.silu}
 
 
 class BatchedMLP(Network):
@@ -19,7 +19,7 @@ class BatchedMLP(Network):
     """
 
     def __init__(self, layer_sizes: Sequence[int], activation: str = "relu", has_constant_output: bool = False) -> None:
-        self._layers, self._activate = list(itertools.pairwise(layer_sizes)), ACTIVATIONS[activation]
+        self._layers, self._activate = list(itertools.pairwise(layer_sizes)), _ACTIVATIONS[activation]
         super().__init__([shape for layer in self._layers for shape in (layer, (1, layer[1]))], has_constant_output)
 
     def _apply(

@@ -34,6 +34,16 @@ def test_worked_example():
     assert model.set_params(prior_mean=[1, -1]).fit(X, Y).coef_ == pytest.approx([1.201802, 0.460661], abs=1e-6)
 
 
+def test_observation_noise_widens_the_band_and_is_on_the_diagonal_alone():
+    model = BayesianLinearRegression(noise_std=0.5, prior_std=2, fit_intercept=False).fit(X, Y)
+    distribution = model.predict_distribution([[1, 3], [1, 3]])
+    lower, upper = distribution.compute_interval(0.9)
+    np.testing.assert_allclose((upper - lower) / 2, 1.644854 * (0.562162 + 0.25) ** 0.5, rtol=1e-6)
+    # The standard error of each covariance is 0.004.
+    samples = model.sample_function_values([[1, 3], [1, 3]], 40_000, seed=0)
+    np.testing.assert_allclose(samples.T.cov(), np.full((2, 2), 0.562162), atol=0.016)
+
+
 @given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 8), st.booleans(), st.integers(0, 1000))
 def test_any_prior_matches_function_space_conditioning(num_rows, num_features, rank, fit_intercept, seed):
     """The flat intercept is the limit of a wide one. The covariance may be singular."""

@@ -260,6 +260,28 @@ def test_rows_outside_a_sampler_are_never_read_and_any_loader_equals_its_arrays(
         np.testing.assert_array_equal(model.fit(loader).predict(X), expected)
 
 
+def test_loader_is_read_once_for_a_prediction_and_its_rows_are_validated():
+    class CountingDataset(TensorDataset):
+        num_reads = 0
+
+        def __getitem__(self, index):
+            self.num_reads += 1
+            return super().__getitem__(index)
+
+    images, labels = load_digit_images(100)
+    model = DeepEnsembleClassifier(num_members=1, max_steps=2, random_state=0).fit(images, labels)
+    dataset = CountingDataset(images)
+    np.testing.assert_array_equal(model.predict_proba(DataLoader(dataset, 7)), model.predict_proba(images))
+    assert dataset.num_reads == 100
+    with pytest.raises(InputError, match=r"rows of shape \(1, 4, 8\), but the model was fitted on \(1, 8, 8\)"):
+        model.predict(TensorDataset(images[:, :, :4]))
+    with pytest.raises(InputError, match="no rows"):
+        model.predict(TensorDataset(images[:0]))
+    images[70] = torch.nan
+    with pytest.raises(InputError, match="NaN or infinity at row 70"):
+        model.predict(dataset)
+
+
 class TokenNetwork(nn.Module):
     """Embeds (row, time) tokens, runs `core` with time first, and takes the last step."""
 
@@ -293,6 +315,19 @@ def test_shuffled_batch_sampler_and_data_set_predict_in_order():
     model, dataset = fit_gap_model("ensemble", 40), TensorDataset(X)
     for rows in (dataset, DataLoader(dataset, batch_sampler=BatchSampler(RandomSampler(dataset), 8, drop_last=True))):
         np.testing.assert_allclose(model.predict(rows), model.predict(X))
+
+
+def test_dropout_is_on_and_normalization_statistics_are_fixed_at_prediction():
+    X, y = generate_linear_data()
+    network = build_module(lambda: nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1)))
+    options = {"dropout_rate": 0.2, "validation_fraction": 0, "max_steps": 20, "num_samples": 8, "random_state": 0}
+    model = MCDropoutRegressor(network=network, **options).fit(X, y)
+    statistics, alone = model.model_.posterior.statistics.clone(), model.predict_distribution(X[:1])
+    in_shifted_batch = model.predict_distribution(np.vstack([X[:1], X + 100]))
+    assert alone.epistemic_variance > 1e-3
+    assert model.model_.posterior.statistics.equal(statistics)
+    torch.testing.assert_close(in_shifted_batch.mean[:1], alone.mean, atol=1e-5, rtol=0)
+    torch.testing.assert_close(in_shifted_batch.variance[:1], alone.variance, atol=1e-5, rtol=0)
 
 
 class Interrupter:
@@ -337,6 +372,16 @@ def test_fit_resumes_with_a_module_that_is_built_again(tmp_path, monkeypatch):
         fit()
     assert len(fit().history_) == 3
     assert interrupter.num_calls == 4
+
+
+def test_checkpoint_refuses_a_loader_with_other_images(tmp_path, monkeypatch):
+    images, labels = load_digit_images(20)
+    model = DeepEnsembleClassifier(num_members=1, max_steps=2, checkpoint_path=tmp_path / "run")
+    Interrupter(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(TensorDataset(images, labels))
+    with pytest.raises(InputError, match="started with other data"):
+        model.fit(TensorDataset(1 - images, labels))
 
 
 def test_checkpoint_of_an_earlier_release_resumes(tmp_path):
@@ -415,7 +460,7 @@ def test_invalid_argument_is_named(model, shape, message):
 @pytest.mark.parametrize("family", CLASSIFIERS)
 def test_cuda_fits_images_and_the_model_predicts_the_same_on_the_cpu(family):
     images, labels = load_digit_images(200)
-    model = CLASSIFIERS[family](device="cuda", max_steps=200, random_state=0).fit(images[:150], labels[:150])
-    probabilities = model.predict_proba(images[150:])
-    assert (probabilities.argmax(1) == labels[150:].numpy()).mean() > 0.9
-    np.testing.assert_allclose(model.set_params(device="cpu").predict_proba(images[150:]), probabilities, atol=0.05)
+    model = CLASSIFIERS[family](device="cuda", max_steps=200, random_state=0).fit(images[::2], labels[::2])
+    probabilities = model.predict_proba(images[1::2])
+    assert (probabilities.argmax(1) == labels[1::2].numpy()).mean() > 0.9
+    np.testing.assert_allclose(model.set_params(device="cpu").predict_proba(images[1::2]), probabilities, atol=0.05)

@@ -120,6 +120,13 @@ def test_integer_and_boolean_labels_keep_their_values(labels, tmp_path):
     assert model.predict_distribution(frame[:2]).log_prob(frame.y[:2]).exp().min() > 0.8
 
 
+def test_repeated_column_name_is_refused_only_if_the_model_uses_it():
+    model = fit_flat({"x": [1, 2, 3], "y": [2, 4, 6]})
+    assert model.predict(pd.DataFrame([[0, 5, 0]], columns=["note", "X", "note"])) == pytest.approx([10])
+    with pytest.raises(InputError, match="several columns named 'x'"):
+        model.predict(pd.DataFrame([[1, 2]], columns=["x", "x"]))
+
+
 def test_string_is_one_column_name():
     columns = {"age": [1, 2, 4], "zip": [10, 20, 10], "y": [1, 2, 1]}
     assert fit_flat(columns, ignored_columns="age", text_columns="zip").feature_names_ == ["zip = 10", "zip = 20"]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -107,6 +107,12 @@ class GPClassifier(Classifier):
         ]
         return self
 
+    def predict_distribution(self, X: Any) -> ClassPredictive:
+        features, device = self._validate_features(X), self._get_device()
+        points = self.standardization_.transform_features(features).to(device)
+        posteriors = [posterior.to(device) for posterior in self._posteriors]
+        return self._predict_in_chunks(points, partial(self._predict_chunk, self._prior.copy_to(device), posteriors))
+
     @property
     def kernel_(self) -> Kernel:
         check_is_fitted(self)
@@ -144,12 +150,10 @@ class GPClassifier(Classifier):
         model._posteriors = [LatentPosterior(**state["basis"], **posterior) for posterior in state["posteriors"]]
         return model
 
-    def _predict_chunk(self, features: Tensor) -> ClassPredictive:
-        device = self._get_device()
-        prior, points = self._prior.copy_to(device), self.standardization_.transform_features(features).to(device)
-        marginals = [posterior.to(device).compute_marginals(prior, points) for posterior in self._posteriors]
+    def _predict_chunk(self, prior: GPPrior, posteriors: Sequence[LatentPosterior], points: Tensor) -> ClassPredictive:
+        marginals = [posterior.compute_marginals(prior, points) for posterior in posteriors]
         means, variances = (torch.stack(values, 1) for values in zip(*marginals, strict=True))
-        noise = generate_stratified_normal(_NUM_PROBABILITY_SAMPLES, means.shape[1]).to(device)
+        noise = generate_stratified_normal(_NUM_PROBABILITY_SAMPLES, means.shape[1]).to(means)
 
         def compute_probabilities(margins: Tensor) -> Tensor:
             margins = margins if margins.shape[-1] > 1 else torch.cat([-margins, margins], -1)

@@ -32,7 +32,9 @@ class RescaledMean(Mean):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         units = self.standardization
-        values = self.function(x * units.feature_scale.to(x) + units.feature_center.to(x))
+        features = x * units.feature_scale.to(x) + units.feature_center.to(x)
+        # A module moves with the prior. A plain function may use NumPy, or tensors of its own on the CPU.
+        values = self.function(features if isinstance(self.function, torch.nn.Module) else features.cpu())
         return units.transform_targets(torch.as_tensor(values).to(x))
 
 

@@ -279,8 +279,8 @@ class GPRegressor(Regressor):
         prior, posterior, points = self._move_to_device(self._validate_features(X))
         return self.standardization_.restore_targets(posterior.compute_mean(prior, points))
 
-    def _sample_function_values(self, features: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
-        prior, posterior, points = self._move_to_device(features)
+    def _sample_function_values(self, X: Any, num_samples: int, generator: torch.Generator) -> Tensor:
+        prior, posterior, points = self._move_to_device(self._validate_features(X))
         samples = sample_functions(prior, posterior, points, num_samples, generator, self._epistemic_inflation)
         return self.standardization_.restore_targets(samples)
 

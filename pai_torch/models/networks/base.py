@@ -6,8 +6,9 @@ import math
 import os
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -22,7 +23,7 @@ from pai_torch.models.base import Estimator, RandomState
 from pai_torch.models.networks.architecture import Architecture, has_embedding
 from pai_torch.models.networks.encoding import FeatureEncoding
 from pai_torch.models.networks.fitting import NetworkFit
-from pai_torch.models.networks.inputs import compute_digest, convert_array, scan_loader
+from pai_torch.models.networks.inputs import compute_digest, convert_array, scan_loader, stream_loader
 from pai_torch.models.networks.likelihoods import Calibration, Likelihood
 from pai_torch.models.networks.posterior import WeightPosterior
 from pai_torch.models.networks.support import SupportResidual
@@ -82,22 +83,15 @@ class NetworkEstimator(Estimator):
         # A fit that fails leaves an unfitted model, never a mixture of two fits.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
-        inputs, loader_targets, digest = self._read_inputs(X, reset=True)
-        targets = self._prepare_targets(loader_targets if y is None else y, inputs)
-        settings: dict[str, Any] = {
-            name: x for name, x in self.get_params().items() if isinstance(x, str | int | float | None)
-        }
-        settings |= {"estimator": type(self).__name__, "hidden_sizes": list(self._get_hidden_sizes())}
-        if self.checkpoint_path:
-            # A module that is built again has other initial values, which a resumed run does not use.
-            parameters = list(self.network.parameters()) if self.network else []
-            tensors = [targets, *(x.detach() for x in parameters if not x.requires_grad)]
-            settings["network_shapes"] = [list(x.shape) for x in parameters]
-            settings["data_digest"] = digest + "".join(
-                compute_digest(x) for x in [inputs, *tensors] if isinstance(x, Tensor)
-            )
-        ignored = "checkpoint_path", "device", "show_progress"
-        checkpoint = Checkpoint(self.checkpoint_path, {name: x for name, x in settings.items() if name not in ignored})
+        scanned = None
+        if isinstance(X, DataLoader | Dataset):
+            scanned = scan_loader(X, needs_digest=bool(self.checkpoint_path))
+        inputs = scanned.inputs if scanned else X
+        if not isinstance(inputs, LoaderInputs):
+            inputs = self._convert_inputs(inputs, reset=True)
+        self.row_shape_ = list(scanned.row_shape if scanned else inputs.shape[1:])
+        targets = self._prepare_targets(scanned.targets if scanned and y is None else y, inputs)
+        checkpoint = self._open_checkpoint(inputs, targets, scanned.digest if scanned else "")
         seed = checkpoint.load_stage("seed", lambda: int(torch.randint(2**62, (), generator=self._create_generator())))
         with checkpoint.guard_run(), seed_global_generators(seed), torch.no_grad():
             fit = self._prepare_fit(inputs, targets, getattr(X, "batch_size", None), seed, checkpoint)
@@ -211,41 +205,67 @@ class NetworkEstimator(Estimator):
         if not 0 <= (self.validation_fraction or 0) < 1:
             raise InputError(f"validation_fraction must be at least 0 and below 1, got {self.validation_fraction!r}")
 
-    def _read_inputs(self, X: Any, *, reset: bool = False) -> tuple[Tensor | LoaderInputs, Any, str]:
-        """Return the inputs and, for a loader, its targets and its digest."""
-        if not reset:
-            check_is_fitted(self)
-        if isinstance(X, Dataset):
-            X = DataLoader(X, batch_size=64)
-        scanned = scan_loader(X) if isinstance(X, DataLoader) else None
-        inputs = scanned.inputs if scanned else X
-        if not isinstance(inputs, LoaderInputs):
-            inputs = (
-                convert_array(inputs)
-                if getattr(inputs, "ndim", 0) > 2
-                else self._validate_features(inputs, reset=reset)
-            )
-        shape = list(scanned.row_shape if scanned else inputs.shape[1:])  # type: ignore[union-attr]
-        if reset:
-            self.row_shape_ = shape
-        elif shape != self.row_shape_:
+    def _convert_inputs(self, X: Any, *, reset: bool = False) -> Tensor:
+        inputs = convert_array(X) if getattr(X, "ndim", 0) > 2 else self._validate_features(X, reset=reset)
+        if not reset and list(shape := inputs.shape[1:]) != self.row_shape_:
             raise InputError(
                 f"X has rows of shape {tuple(shape)}, but the model was fitted on {tuple(self.row_shape_)}"
             )
-        return inputs, scanned and scanned.targets, scanned.digest if scanned else ""
+        return inputs
+
+    def _open_checkpoint(self, inputs: Tensor | LoaderInputs, targets: Tensor, loader_digest: str) -> Checkpoint:
+        """The parameters and a digest of the data identify the run."""
+        if not self.checkpoint_path:
+            return Checkpoint()
+        settings: dict[str, Any] = {
+            name: x
+            for name, x in self.get_params().items()
+            if isinstance(x, str | int | float | None) and name not in ("checkpoint_path", "device", "show_progress")
+        }
+        # A module that is built again has other initial values, which a resumed run does not use.
+        parameters = list(self.network.parameters()) if self.network else []
+        data = [inputs, targets, *(x.detach() for x in parameters if not x.requires_grad)]
+        settings |= {
+            "estimator": type(self).__name__,
+            "hidden_sizes": list(self._get_hidden_sizes()),
+            "network_shapes": [list(x.shape) for x in parameters],
+            "data_digest": loader_digest + "".join(compute_digest(x) for x in data if isinstance(x, Tensor)),
+        }
+        return Checkpoint(self.checkpoint_path, settings)
 
     def _encode(self, inputs: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         if self._architecture.takes_indices:
             return inputs.long()
         return (self._encoding(inputs) if self._encoding else inputs).to(dtype)
 
-    def _build_rows(self, inputs: Tensor | LoaderInputs, targets: Tensor, dtype: torch.dtype) -> Rows:
-        chunk_size = min(1024, max(16, 2**18 // math.prod(self.row_shape_)))
-        indices, targets = torch.arange(len(inputs), device=self._get_device()), targets.to(self._get_device())
+    def _get_chunk_size(self) -> int:
+        return min(1024, max(16, 2**18 // math.prod(self.row_shape_)))
+
+    def _build_rows(self, inputs: Tensor | LoaderInputs, targets: Tensor) -> Rows:
+        """Inputs are encoded once and kept on the device, unless they are too many."""
+        device, encode = self._get_device(), partial(self._encode, dtype=torch.float32)
+        indices, targets = torch.arange(len(inputs), device=device), targets.to(device)
         size = self._encoding.size if self._encoding else math.prod(self.row_shape_)
         if isinstance(inputs, Tensor) and len(inputs) * size <= _MAX_NUM_ENCODED_VALUES:
-            return Rows(self._encode(inputs, dtype).to(targets.device), targets, indices, chunk_size)
-        return Rows(inputs, targets, indices, chunk_size, lambda x: self._encode(x, dtype))
+            return Rows(encode(inputs).to(device), targets, indices, self._get_chunk_size())
+        return Rows(inputs, targets, indices, self._get_chunk_size(), encode)
+
+    def _select_architecture(self, inputs: Tensor | LoaderInputs, targets: Tensor) -> Architecture:
+        sizes, hidden_sizes, shape = self._get_output_sizes(), self._get_hidden_sizes(), self.row_shape_
+        if self.network is not None:
+            first_rows = torch.arange(min(2, len(inputs)))
+            example = next(Rows(inputs, targets, first_rows, encode=self._encoding).iterate_chunks())[0]
+            return Architecture.from_module(self.network, example, sizes, self._learns_noise)
+        if len(shape) == 1:
+            # Without a hidden layer, the model is linear regression with one noise level.
+            is_constant = self._learns_noise and not hidden_sizes
+            num_inputs = self._encoding.size if self._encoding else shape[0]
+            return Architecture("mlp", [num_inputs, *hidden_sizes, sizes[0] - is_constant], is_constant)
+        if len(shape) == 3 and shape[0] <= min(shape[1:]):
+            return Architecture("cnn", [shape[0], sizes[0]])
+        raise InputError(
+            f"rows of shape {tuple(shape)} need a network: the default one takes vectors or (channel, height, width)"
+        )
 
     def _prepare_fit(
         self, inputs: Tensor | LoaderInputs, targets: Tensor, batch_size: int | None, seed: int, checkpoint: Checkpoint
@@ -255,25 +275,9 @@ class NetworkEstimator(Estimator):
         is_unscaled = self.pretrained or self._has_stated_prior or has_embedding(self.network)
         if isinstance(inputs, Tensor) and is_table and not is_unscaled:
             self._encoding = FeatureEncoding.from_features(inputs, has_bins=self.network is None and bool(hidden_sizes))
-        sizes = self._get_output_sizes()
-        if self.network is not None:
-            first_rows = torch.arange(min(2, len(inputs)))
-            example = next(Rows(inputs, targets, first_rows, encode=self._encoding).iterate_chunks())[0]
-            self._architecture = Architecture.from_module(self.network, example, sizes, self._learns_noise)
-        elif is_table:
-            # Without a hidden layer, the model is linear regression with one noise level.
-            is_constant = self._learns_noise and not hidden_sizes
-            num_inputs = self._encoding.size if self._encoding else self.row_shape_[0]
-            self._architecture = Architecture("mlp", [num_inputs, *hidden_sizes, sizes[0] - is_constant], is_constant)
-        elif len(self.row_shape_) == 3 and self.row_shape_[0] <= min(self.row_shape_[1:]):
-            self._architecture = Architecture("cnn", [self.row_shape_[0], sizes[0]])
-        else:
-            raise InputError(
-                f"rows of shape {tuple(self.row_shape_)} need a network: "
-                "the default one takes vectors or (channel, height, width)"
-            )
+        self._architecture = self._select_architecture(inputs, targets)
         self._network = self._architecture.build_network(self.network, self.pretrained, seed)
-        rows = self._build_rows(inputs, targets, torch.float32)
+        rows = self._build_rows(inputs, targets)
         num_held_out, max_steps = self._count_validation_rows(len(rows)), self.max_steps
         if num_held_out and len(rows) < _MIN_NUM_ROWS:
             num_held_out, max_steps = 0, _NUM_MINIMAL_STEPS
@@ -297,24 +301,31 @@ class NetworkEstimator(Estimator):
         return min(_MAX_NUM_VALIDATION_ROWS, max(minimum, round(_VALIDATION_FRACTION * num_rows)))
 
     def _predict_outputs(self, features: Tensor) -> Tensor:
-        outputs = torch.cat([x.mean(0) for _, x, _ in self._iterate_outputs(features)])
-        return self._likelihood.select_latent(outputs)
+        chunks = features.split(self._get_chunk_size())
+        return self._likelihood.select_latent(torch.cat([x.mean(0) for _, x, _ in self._iterate_outputs(chunks)]))
 
-    def _iterate_outputs(self, inputs: Tensor | LoaderInputs) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _split_inputs(self, X: Any) -> Iterable[Tensor]:
+        """Return the validated rows to predict, in chunks. A loader is read once, as the chunks are consumed."""
+        check_is_fitted(self)
+        if isinstance(X, DataLoader | Dataset):
+            return map(self._convert_inputs, stream_loader(X, self._get_chunk_size()))
+        return self._convert_inputs(X).split(self._get_chunk_size())
+
+    def _iterate_outputs(self, chunks: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield each chunk's row indices, outputs (sample, row, output) and residual deviations, on the CPU."""
-        rows = self._build_rows(inputs, torch.arange(len(inputs)), torch.float64)
-        posterior = self._posterior.move_to(rows.targets.device)
+        device, start = self._get_device(), 0
+        posterior = self._posterior.move_to(device)
         with seed_global_generators(0), torch.no_grad():
-            for chunk, (indices,) in rows.iterate_chunks():
-                outputs = posterior.compute_outputs(self._network, chunk).cpu()
+            for chunk in chunks:
+                inputs, indices = self._encode(chunk.to(device)), torch.arange(start, start + len(chunk))
+                outputs = posterior.compute_outputs(self._network, inputs[None]).cpu()
                 if not (is_finite := outputs.isfinite().all((0, 2))).all():
-                    raise NonFiniteError(
-                        f"the network's output is not finite at row {int(indices[int(is_finite.int().argmin())])}"
-                    )
+                    raise NonFiniteError(f"the network's output is not finite at row {int(indices[~is_finite][0])}")
                 stds = torch.zeros_like(outputs[0, :, 0])
                 if self._residual:
-                    stds = self._residual.compute_stds(chunk[0, :, : self.row_shape_[0]].cpu())
-                yield indices.cpu(), outputs, stds
+                    stds = self._residual.compute_stds(inputs[:, : self.row_shape_[0]].cpu())
+                start += len(chunk)
+                yield indices, outputs, stds
 
 
 def _select_batch_size(num_rows: int, loader_batch_size: int | None) -> int:

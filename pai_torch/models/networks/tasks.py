@@ -1,7 +1,7 @@
 """Regression and classification by a network of any family."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,10 @@ from torch import Tensor
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.devices import generate_stratified_normal, sample_standard_normal
 from pai_torch.core.predictive import GaussianMixturePredictive, MergedPredictive, PredictiveDistribution
-from pai_torch.core.validation import check_count
 from pai_torch.models.base import Classifier, Regressor
 from pai_torch.models.networks.base import NetworkEstimator
 from pai_torch.models.networks.likelihoods import MIN_NUM_COMPONENTS, CategoricalLikelihood, GaussianLikelihood
 from pai_torch.models.standardization import compute_center_and_scale
-from pai_torch.nn.rows import LoaderInputs
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -27,23 +25,21 @@ class NetworkRegressor(NetworkEstimator, Regressor):
 
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
         """Return the mixture of the posterior samples' Gaussians."""
-        inputs, parts = self._read_inputs(X)[0], []
-        center, scale = self._likelihood.center, self._likelihood.scale
-        for rows, outputs, residual_stds in self._iterate_outputs(inputs):
+        return MergedPredictive(list(self._iterate_mixtures(X)))
+
+    def _iterate_mixtures(self, X: Any) -> Iterator[tuple[Tensor, PredictiveDistribution]]:
+        for rows, outputs, residual_stds in self._iterate_outputs(self._split_inputs(X)):
+            center, scale = self._likelihood.center, self._likelihood.scale
             means, epistemic, aleatoric = self._likelihood.build_components(outputs, self.calibration_)
             variances = scale**2 * (epistemic + residual_stds.square()), scale**2 * aleatoric
-            parts.append((rows, GaussianMixturePredictive(center + scale * means, *variances)))
-        return MergedPredictive(parts)
+            yield rows, GaussianMixturePredictive(center + scale * means, *variances)
 
-    def sample_function_values(self, X: Any, num_samples: int = 20, *, seed: int | None = None) -> Tensor:
-        check_count(num_samples, "num_samples")
-        return self._sample_function_values(self._read_inputs(X)[0], num_samples, self._create_generator(seed))
+    def _predict_mean(self, X: Any) -> Tensor:
+        return torch.cat([mixture.mean for _, mixture in self._iterate_mixtures(X)])
 
-    def _sample_function_values(
-        self, features: Tensor | LoaderInputs, num_samples: int, generator: torch.Generator
-    ) -> Tensor:
+    def _sample_function_values(self, X: Any, num_samples: int, generator: torch.Generator) -> Tensor:
         """Add to a posterior sample the residual, and the combination of all samples that a `spread` above 1 adds."""
-        _, outputs, residual_stds = zip(*self._iterate_outputs(features), strict=True)
+        _, outputs, residual_stds = zip(*self._iterate_outputs(self._split_inputs(X)), strict=True)
         means = torch.cat(outputs, 1)[..., 0]
         center, spread = means.mean(0), self.calibration_.get("spread", 1.0)
         coefficients = sample_standard_normal((num_samples, len(means)), generator)
@@ -73,18 +69,16 @@ class NetworkRegressor(NetworkEstimator, Regressor):
 
 
 class NetworkClassifier(NetworkEstimator, Classifier):
-    def _predict_chunk(self, features: Tensor | LoaderInputs) -> ClassPredictive:
+    def predict_distribution(self, X: Any) -> ClassPredictive:
+        """Return the mean of the posterior samples' probabilities, with their spread."""
         parts = []
-        for rows, outputs, residual_stds in self._iterate_outputs(features):
+        for rows, outputs, residual_stds in self._iterate_outputs(self._split_inputs(X)):
             logits = self._likelihood.compute_log_probabilities(outputs, self.calibration_)
             logits = logits.repeat_interleave(math.ceil(MIN_NUM_COMPONENTS / len(logits)), 0)
             noise = generate_stratified_normal(len(logits), logits.shape[-1])[:, None]
             probabilities = (logits + noise * residual_stds[:, None]).softmax(-1)
             parts.append((rows, ClassPredictive.from_samples(self.classes_, probabilities)))
         return ClassPredictive.from_parts(parts)
-
-    def predict_distribution(self, X: Any) -> ClassPredictive:
-        return self._predict_chunk(self._read_inputs(X)[0])
 
     def _get_output_sizes(self) -> tuple[int, ...]:
         return (2, 1) if len(self.classes_) == 2 else (len(self.classes_),)

@@ -1,5 +1,6 @@
 """An estimator together with the encoding of a table's columns."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -84,11 +85,12 @@ class TableModel:
         self.columns_: list[ColumnEncoding] = columns
         if (num_values := len(targets) * len(self.feature_names_)) > _MAX_NUM_FEATURE_VALUES:
             raise InputError(f"the features have {num_values:,} values, above the limit of {_MAX_NUM_FEATURE_VALUES:,}")
-        self.estimator.fit(self._expand(codes), targets)
+        self.estimator.fit(features := self._expand(codes), targets)
         if not is_classifier(self.estimator):
+            starts = itertools.accumulate((len(column.feature_names) for column in columns), initial=0)
             self.columns_ = [
-                replace(column, missing_variance=self._estimate_missing_variance(index, codes, targets))
-                for index, column in enumerate(columns)
+                replace(column, missing_variance=self._estimate_missing_variance(column, start, features, targets))
+                for column, start in zip(columns, starts, strict=False)
             ]
         counts = {x.name: int(_find_missing(x, values).sum()) for x, values in zip(columns, codes.T, strict=True)}
         self.report_: dict[str, Any] = {
@@ -105,7 +107,7 @@ class TableModel:
 
         Labels that differ in case get one spelling. Labels of a Boolean or an integer-valued column keep their values.
         """
-        cells = _select_column(frame, self.target)
+        (cells,) = _select_columns(frame, [self.target])
         if is_classifier(self.estimator):
             keys = parser.parse_levels(cells)
             is_number = parser.infer_kind(cells) == "number"
@@ -139,11 +141,13 @@ class TableModel:
         if not len(codes):
             raise InputError("the table has no data rows")
         is_unknown = np.column_stack([x.find_unknown(values) for x, values in zip(self.columns_, codes.T, strict=True)])
-        for column, values, is_column_unknown in zip(self.columns_, codes.T, is_unknown.T, strict=True):
+        for column, is_column_unknown in zip(self.columns_, is_unknown.T, strict=True):
             if is_column_unknown.any() and not len(column.imputations):
                 raise InputError(f"row {frame.index[is_column_unknown][0]} has no value in column {column.name!r}")
-            if report is not None:
-                _update_report(report, column, _select_column(frame, column.name), values)
+        if report is not None:
+            cells = _select_columns(frame, [column.name for column in self.columns_])
+            for arguments in zip(self.columns_, cells, codes.T, strict=True):
+                _update_report(report, *arguments)
         num_chunk_rows = max(NUM_IMPUTATIONS, _NUM_CHUNK_VALUES // len(self.feature_names_))
         # Complete rows are apart from the others, so that they keep the estimator's own distribution.
         groups = np.isnan(codes).any(1).astype(int) + is_unknown.any(1)
@@ -180,9 +184,8 @@ class TableModel:
         ignored = {find_column(names, name): "on request" for name in self.ignored_columns}
         text_columns = {find_column(names, name) for name in self.text_columns}
         # Inferring every kind first tells the parser the table's decimal mark. Sorting makes the order irrelevant.
-        cells = {
-            x: _select_column(frame, x) for x in sorted(names, key=str.casefold) if x != target and x not in ignored
-        }
+        names = [name for name in sorted(names, key=str.casefold) if name != target and name not in ignored]
+        cells = dict(zip(names, _select_columns(frame, names), strict=True))
         kinds = {name: "text" if name in text_columns else parser.infer_kind(series) for name, series in cells.items()}
         encoded: list[tuple[ColumnEncoding, Array]] = []
         for name, kind in kinds.items():
@@ -200,25 +203,26 @@ class TableModel:
     def _parse(self, frame: pd.DataFrame, parser: ColumnParser) -> Array:
         if not hasattr(self, "columns_"):
             raise NotFittedError("the TableModel is not fitted")
-        return np.stack([x.parse_codes(_select_column(frame, x.name), parser) for x in self.columns_]).T
+        cells = _select_columns(frame, [column.name for column in self.columns_])
+        return np.stack([x.parse_codes(series, parser) for x, series in zip(self.columns_, cells, strict=True)]).T
 
     def _expand(self, codes: Array) -> Array:
         parts = [column.expand_codes(values) for column, values in zip(self.columns_, codes.T, strict=True)]
         return np.concatenate(parts, axis=1, dtype=np.float64)
 
-    def _estimate_missing_variance(self, index: int, codes: Array, targets: Array) -> float:
-        """Return the squared error that the estimator does not expect where a column is missing.
+    def _estimate_missing_variance(self, column: ColumnEncoding, start: int, features: Array, targets: Array) -> float:
+        """Return the squared error that the estimator does not expect where `column` is missing.
 
-        The variance that the column explains counts as two rows, which decides it if few training rows are missing.
+        Its value and its indicator are the features from index `start`. The variance that the column explains counts
+        as two rows, which decides the result if few training rows are missing.
         """
-        rows = np.flatnonzero(np.isnan(codes[:, index]))
-        if not len(rows):
+        if column.fill_value is None:
             return 0.0
-        rows = np.random.default_rng(0).permutation(rows)[:_MAX_NUM_MISSING_ROWS]
-        imputed = np.tile(codes[rows[:8]], (NUM_IMPUTATIONS, 1, 1))
-        imputed[..., index] = self.columns_[index].imputations[:, None]
-        means = self._predict(imputed.reshape(-1, codes.shape[1])).mean.view(NUM_IMPUTATIONS, -1)
-        fitted = self._predict(codes[rows])
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(features[:, start + 1]))[:_MAX_NUM_MISSING_ROWS]
+        imputed = np.tile(features[rows[:8]], (NUM_IMPUTATIONS, 1, 1))
+        imputed[..., start], imputed[..., start + 1] = column.imputations[:, None], 0
+        means = self.estimator.predict_distribution(np.concatenate(imputed)).mean.view(NUM_IMPUTATIONS, -1)
+        fitted = self.estimator.predict_distribution(features[rows])
         excess = ((fitted.mean - torch.from_numpy(targets[rows])).square() - fitted.variance).sum()
         return float((excess + 2 * means.var(0, correction=0).mean()).clamp(min=0)) / (len(rows) + 1)
 
@@ -255,11 +259,15 @@ def merge_distributions(parts: list[tuple[torch.Tensor, Any]]) -> Predictive:
     return ClassPredictive.from_parts(parts) if isinstance(parts[0][1], ClassPredictive) else MergedPredictive(parts)
 
 
-def _select_column(frame: pd.DataFrame, name: str) -> pd.Series:
-    names = [str(column) for column in frame.columns]
-    if names.count(name := find_column(names, name)) > 1:
-        raise InputError(f"the table has several columns named {name!r}")
-    return frame.iloc[:, names.index(name)]
+def _select_columns(frame: pd.DataFrame, names: Iterable[str]) -> list[pd.Series]:
+    """Return the cells of each of `names`. An exact name is found in constant time, for tables with many columns."""
+    indices: dict[str, list[int]] = {}
+    for index, column in enumerate(frame.columns):
+        indices.setdefault(str(column), []).append(index)
+    names = [name if name in indices else find_column(map(str, frame.columns), name) for name in names]
+    if repeated := [name for name in names if len(indices[name]) > 1]:
+        raise InputError(f"the table has several columns named {repeated[0]!r}")
+    return [frame.iloc[:, indices[name][0]] for name in names]
 
 
 def _find_missing(column: ColumnEncoding, codes: Array) -> NDArray[np.bool_]:
