@@ -1,7 +1,8 @@
 import pytest
 import torch
+from PIL import Image
 
-from pai_torch.diffusion import FPSSMC, ComposedOperator, LinearMeasurement, load_prior, run_fps_smc
+from pai_torch.diffusion import FPSSMC, ComposedOperator, LinearMeasurement, load_prior, restore_image, run_fps_smc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -36,6 +37,20 @@ def test_point_estimate_equals_the_cpu(priors, small_checkpoint, build_operator,
         )
     assert actual.is_cuda
     torch.testing.assert_close(actual.cpu(), expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(16, 16), (33, 31), (90, 70)])
+@pytest.mark.parametrize("options", [{}, {"factor": 2}, {"blur_kernel": 1.0}], ids=["inpaint", "enlarge", "deblur"])
+def test_restoration_equals_the_cpu(priors, photograph_path, size, options):
+    image = Image.open(photograph_path).resize(size)
+    expected, actual = (
+        restore_image(image, prior=prior, **options, num_steps=4, num_samples=num_samples, seed=0)
+        for prior, num_samples in zip(priors, (0, 2), strict=True)
+    )
+    assert actual.device.type == "cuda"
+    assert actual.image.size == expected.image.size
+    assert (actual.estimate - expected.estimate).abs().mean() < 0.003
+    assert 0 < actual.std.mean() < 0.5
 
 
 @pytest.mark.parametrize("variant", ["twisted", "dou_song"])

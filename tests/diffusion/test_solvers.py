@@ -51,6 +51,18 @@ def test_solver_equals_a_dense_solve(build, build_operator):
         assert (solve(measurement.y, precision).flatten(1) - expected).norm() < 1e-3 * expected.norm()
 
 
+def test_solution_with_a_nugget_is_the_same_under_the_solver_choice_of_a_gpu(monkeypatch):
+    shape, observed = (1, 29, 29), torch.ones(29, 29, dtype=torch.bool)
+    observed[10:12, 10:12] = False
+    covariance = build_natural_image_covariance(shape)
+    measurement = bind_random_measurement(InpaintingOperator(observed), shape, 0.0)
+    expected = build_solver(covariance, measurement, relative_nugget=0.01)(measurement.y, 3.0)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    torch.testing.assert_close(build_solver(covariance, measurement, 0.01)(measurement.y, 3.0), expected)
+    assert_solves(build_solver(covariance, measurement), covariance, measurement, precision=3.0)
+
+
 def test_every_operator_converges_above_the_dense_size(build_operator):
     shape = (3, 64, 64)
     covariance, measurement = (

@@ -15,8 +15,8 @@ from pai_torch.diffusion.bases import CosineBasis, get_dct_matrix
 from pai_torch.diffusion.covariance import Covariance
 from pai_torch.diffusion.measurement import BoundMeasurement
 
-# Above these sizes of a block, the eigendecomposition takes longer than conjugate gradients.
-MAX_BLOCK_SIZES = {"cpu": 1024, "cuda": 4096}
+# Above this size of a block, the eigendecomposition takes longer on a CPU than conjugate gradients.
+MAX_BLOCK_SIZE = 1024
 # Added to S(0), relative to its diagonal, so that redundant noise-free measurements can be factorized.
 _JITTER = 1e-11
 
@@ -42,12 +42,12 @@ class _Blocks:
 
 
 def build_dense_solver(
-    covariance: Covariance, measurement: BoundMeasurement
+    covariance: Covariance, measurement: BoundMeasurement, max_block_size: int = MAX_BLOCK_SIZE
 ) -> Callable[[Tensor, float], Tensor] | None:
     blocks = None
     if isinstance(covariance.basis, CosineBasis):
-        blocks = _build_blocks(covariance, measurement, num_blocks=len(covariance.variances))
-    blocks = blocks or _build_blocks(covariance, measurement, num_blocks=1)
+        blocks = _build_blocks(covariance, measurement, max_block_size, num_blocks=len(covariance.variances))
+    blocks = blocks or _build_blocks(covariance, measurement, max_block_size, num_blocks=1)
     if blocks is None:
         return None
     variances = covariance.variances.reshape(len(blocks.matrices), -1)
@@ -68,7 +68,9 @@ def build_dense_solver(
     return solve
 
 
-def _build_blocks(covariance: Covariance, measurement: BoundMeasurement, num_blocks: int) -> _Blocks | None:
+def _build_blocks(
+    covariance: Covariance, measurement: BoundMeasurement, max_block_size: int, num_blocks: int
+) -> _Blocks | None:
     """Return A Q in blocks, or None if those are too large or A Q is not block diagonal.
 
     An operator that treats all channels alike has one block for each opponent color.
@@ -78,7 +80,7 @@ def _build_blocks(covariance: Covariance, measurement: BoundMeasurement, num_blo
         return None
     block_size = shape.numel() // num_blocks
     observed_indices = measurement.is_observed.reshape(num_blocks, -1).any(0).nonzero()[:, 0]
-    if max(block_size, len(observed_indices)) > MAX_BLOCK_SIZES[device.type]:
+    if max(block_size, len(observed_indices)) > max_block_size:
         return None
     layout = _Blocks(torch.empty(0), get_dct_matrix(num_blocks, device), observed_indices)
 
