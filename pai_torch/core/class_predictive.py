@@ -49,6 +49,7 @@ class ClassPredictive:
 
     @property
     def probabilities(self) -> Tensor:
+        """The (row, class) probabilities, with columns in the order of `classes`. They equal `mean`."""
         return self.mean
 
     @property
@@ -61,10 +62,12 @@ class ClassPredictive:
 
     @property
     def entropy(self) -> Tensor:
+        """The entropy of each row's label, in nats."""
         entropy: Tensor = torch.special.entr(self.mean).sum(-1)
         return entropy
 
     def log_prob(self, y: ArrayLike) -> Tensor:
+        """Return the log probability of one label for each row."""
         return self.mean.gather(1, self.convert_targets(y)[:, None])[:, 0].log()
 
     def sample(self, num_samples: int = 1, seed: int | None = None) -> NDArray[Any]:

@@ -21,7 +21,12 @@ _NUM_BISECTIONS = 60
 class PredictiveDistribution(ABC):
     """The marginal distribution of a new observation at each row.
 
-    `epistemic_variance` is the part that more data would remove, and `aleatoric_variance` is the observation noise.
+    Tensors are float64, on the CPU, in the units of y, and have shape (num_rows,) unless a method says otherwise.
+
+    Attributes:
+        mean: The predictive mean.
+        epistemic_variance: The part of `variance` that more data would remove.
+        aleatoric_variance: The observation noise.
     """
 
     mean: Tensor
@@ -33,10 +38,12 @@ class PredictiveDistribution(ABC):
 
     @property
     def variance(self) -> Tensor:
+        """The sum of the epistemic and the aleatoric variance."""
         return self.epistemic_variance + self.aleatoric_variance
 
     @property
     def std(self) -> Tensor:
+        """The square root of `variance`."""
         return self.variance.sqrt()
 
     def log_prob(self, y: TensorLike) -> Tensor:
@@ -44,6 +51,7 @@ class PredictiveDistribution(ABC):
         return self._compute_log_prob(self.convert_targets(y))
 
     def compute_cdf(self, y: TensorLike) -> Tensor:
+        """Return the probability of an observation of at most `y`, for each row."""
         return self._compute_cdf(self.convert_targets(y))
 
     def compute_crps(self, y: TensorLike) -> Tensor:
@@ -51,6 +59,7 @@ class PredictiveDistribution(ABC):
         return self._compute_crps(self.convert_targets(y))
 
     def compute_quantile(self, probability: float) -> Tensor:
+        """Return the value of each row at which the CDF reaches `probability`, which is in (0, 1)."""
         check_probability(probability, "probability")
         return self._compute_quantile(probability)
 

@@ -12,7 +12,7 @@ from pai_torch.core.devices import create_generator, get_float64_device
 from pai_torch.core.errors import InputError, NonFiniteError
 from pai_torch.core.progress import track_progress
 from pai_torch.core.resampling import compute_effective_sample_size
-from pai_torch.core.validation import check_count, check_nonnegative, check_seed
+from pai_torch.core.validation import check_choice, check_count, check_nonnegative, check_seed
 from pai_torch.diffusion.measurement import LinearMeasurement
 from pai_torch.diffusion.priors.base import DiffusionPrior
 from pai_torch.diffusion.samplers.base import RunContext, Sampler
@@ -33,7 +33,9 @@ _MAX_MEAN_CLAMPED_DISTANCE = 0.1
 
 @dataclass(frozen=True)
 class FPSSMCResult:
-    """Tensors in the prior's dtype, on its device. `batch` stands for the leading axes of a batched y.
+    """The result of `run_fps_smc`, in the signal's own units.
+
+    Tensors have the prior's dtype and device. `batch` stands for the leading axes of a batched y.
 
     Attributes:
         samples: One sample from each independent run, of shape (num_samples, *batch, *signal_shape).
@@ -47,6 +49,7 @@ class FPSSMCResult:
 
     @property
     def mean(self) -> Tensor:
+        """The mean of the samples, of shape (*batch, *signal_shape)."""
         return self.samples.mean(0)
 
     @property
@@ -90,6 +93,7 @@ class FPSSMC:
     def run(
         self, num_samples: int, *, temperature: float = 1.0, seed: int | None = None, show_progress: bool = True
     ) -> FPSSMCResult:
+        """Run `num_samples` independent filters. If a 16-bit network overflows, repeat them in float32."""
         check_seed(seed)
         check_count(num_samples, "num_samples")
         check_nonnegative(temperature, "temperature")
@@ -167,8 +171,7 @@ def resolve_counts(
     """Return (num_particles, num_steps), validated, with the variant's default in place of None."""
     # On images, the weights of a few particles degenerate, and further steps are the better use of the network.
     defaults = {"twisted": (1, 20) if prior.is_image else (32, 100), "dou_song": (1, 1000)}
-    if variant not in defaults:
-        raise InputError(f"variant must be 'twisted' or 'dou_song', got {variant!r}")
+    check_choice(variant, defaults, "variant")
     num_particles = defaults[variant][0] if num_particles is None else num_particles
     num_steps = defaults[variant][1] if num_steps is None else num_steps
     check_count(num_particles, "num_particles")
@@ -197,6 +200,9 @@ def run_fps_smc(
     """Sample x given y = A x + σ ε, with `num_samples` independent particle filters.
 
     Args:
+        prior: From `load_prior`, or a `GaussianMixturePrior` or a `DiffusionPrior`. Its device is that of the run.
+        measurement: The operator A, the data y and the noise σ.
+        num_samples: Each filter gives one sample.
         num_particles: Particles in each filter. Default: 32 for "twisted" on a prior that is no image, and 1 otherwise.
         num_steps: Denoiser calls for each particle. Default: 20 for "twisted" on images, 100 on other signals, and
             1000 for "dou_song".

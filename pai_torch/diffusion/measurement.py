@@ -34,8 +34,11 @@ class BoundMeasurement:
 class LinearMeasurement:
     """y = A x + noise_std · ε, with ε standard normal, in the signal's own units: [0, 1] for an image.
 
-    Leading axes of `y`, before the operator's output shape, hold independent measurements. Values of `y` that the
-    operator does not observe, such as the hole of a mask, are ignored and may be NaN.
+    Args:
+        operator: A, as a built-in operator, any `LinearOperator`, or a linear function of a batch of signals.
+        y: Has the operator's output shape. Further leading axes hold independent measurements. Values that the
+            operator does not observe, such as the hole of a mask, are ignored and may be NaN.
+        noise_std: One number for all values, in the units of `y`. At 0 the measurement is exact.
     """
 
     def __init__(self, operator: OperatorLike, y: TensorLike, noise_std: float = 0.0) -> None:
@@ -46,6 +49,7 @@ class LinearMeasurement:
         self.noise_std = float(noise_std)
 
     def bind(self, signal_shape: torch.Size, device: torch.device) -> BoundMeasurement:
+        """Validate the operator and `y` for signals of `signal_shape`, and convert them to float64 on `device`."""
         operator = bind_operator(self.operator, signal_shape, self.y, device)
         shape = operator.shapes[-1]
         if self.y.shape[-len(shape) :] != shape or not self.y.numel():

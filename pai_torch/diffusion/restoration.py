@@ -31,11 +31,16 @@ _MIN_NUM_LONG_JOB_PIXELS = 400 * 32**2
 
 @dataclass(frozen=True)
 class Restoration:
-    """Tensors are float32 in [0, 1], on the CPU, with the input's channels.
+    """The result of `restore_image`. Tensors are float32 in [0, 1], on the CPU, with the input's channels.
 
     Attributes:
+        task: The measurement that was inverted: its `name`, `observation`, `operator`, `noise_std` and `hole`.
         estimate: The point estimate, of shape (channel, height, width). For "dou_song" it is a sample.
-        samples: Posterior samples, of shape (num_samples, channel, height, width).
+        samples: Posterior samples, of shape (num_samples, channel, height, width). There may be none.
+        num_particles: The count that was used, which is the default if the argument was None.
+        num_steps: Likewise.
+        num_denoiser_evaluations: Images of the prior's size that were denoised, for the estimate and the samples.
+        device: Where the denoiser ran.
     """
 
     task: RestorationTask
@@ -48,10 +53,12 @@ class Restoration:
 
     @property
     def image(self) -> Image.Image:
+        """The point estimate as a PIL image, with the input's alpha channel."""
         return self.task.build_image(self.estimate).to_pil()
 
     @cached_property
     def mean(self) -> Tensor | None:
+        """The mean of the samples, or None if there are none."""
         return self.samples.mean(0) if len(self.samples) else None
 
     @cached_property
@@ -93,11 +100,15 @@ def restore_image(
         mask: White, or paint, where the image is to be filled. With no `mask`, `factor` or `blur_kernel`, the hole is
             the transparent pixels or, if there are none, a central box.
         prior: A prior, a Hub name or a checkpoint directory. Default: google/ddpm-cifar10-32.
+        invert_mask: Whether to fill the pixels that the mask does not mark instead.
         dilate_mask: Pixels by which the hole grows on each side.
+        factor: The integer by which the height and the width are multiplied.
         downsampling_kernel: How the image is taken to have been shrunk: "box", "bicubic" or "lanczos".
         blur_kernel: A Gaussian's standard deviation in pixels, or a 2-D array or a file, which is scaled to sum to 1.
         noise_std: The image's noise on the 0-1 scale. Default: 0 to inpaint, 0.005 to enlarge and 0.01 to deblur.
         num_samples: Default: 8, or 4 or 0 where more would take over five minutes.
+        num_steps: Default: as in `run_fps_smc` at the prior's own size. At other sizes, "twisted" takes 12 steps,
+            or 6 on a CPU if more than 1024² pixels change.
         device: Where to load a prior that is given by name.
         on_start: Called once the arguments are validated, with the task and, for a long job, the expected seconds
             for the point estimate and any samples that `num_samples` requests.

@@ -59,9 +59,7 @@ def build_task(
         raise InputError("give one of mask, factor and blur_kernel; run_fps_smc takes a composition of operators")
     name = "super-resolve" if factor is not None else "deblur" if blur_kernel is not None else "inpaint"
     noise_std = _DEFAULT_NOISE_STDS[name] if noise_std is None else noise_std
-    if not 0 <= noise_std < 1:
-        hint = f"; {noise_std:g} of 255 levels is {noise_std / 255:.3f}" if 1 <= noise_std < 255 else ""
-        raise InputError(f"noise_std is on the 0-1 scale of pixel values, got {noise_std:g}{hint}")
+    check_pixel_noise_std(noise_std)
     source = image if isinstance(image, DecodedImage) else read_image(image)
     _, height, width = source.pixels.shape
     hole = truth = None
@@ -86,11 +84,28 @@ def build_task(
         noise_std = max(noise_std, 1 / (math.sqrt(12) * (2**source.bit_depth - 1)))
         return RestorationTask(name, source, _build_blur(blur_kernel), noise_std, (height, width))
     if hole is None:
-        hole, truth = _build_central_box(height, width), source.pixels
+        hole, truth = build_central_box(height, width, _MAX_BOX_SIZE), source.pixels
     # What the hole held must reach no output, through the alpha channel either.
     alpha = None if source.alpha is None else source.alpha.masked_fill(hole, 1.0)
     observation = replace(source, pixels=source.pixels.masked_fill(hole, 0.0), alpha=alpha)
     return RestorationTask(name, observation, InpaintingOperator(~hole), noise_std, (height, width), hole, truth)
+
+
+def check_pixel_noise_std(noise_std: float) -> None:
+    if not 0 <= noise_std < 1:
+        hint = f"; {noise_std:g} of 255 levels is {noise_std / 255:.3f}" if 1 <= noise_std < 255 else ""
+        raise InputError(f"noise_std is on the 0-1 scale of pixel values, got {noise_std:g}{hint}")
+
+
+def build_central_box(height: int, width: int, max_size: int | None = None) -> Tensor:
+    """Return a Boolean mask of the central square whose side is half of the shorter side, and at most `max_size`."""
+    if height * width == 1:
+        raise InputError("the image is 1x1, so a central box would leave no observed pixel")
+    size = max(1, min(height // 2, width // 2, max_size or height))
+    top, left = (height - size) // 2, (width - size) // 2
+    hole = torch.zeros(height, width, dtype=torch.bool)
+    hole[top : top + size, left : left + size] = True
+    return hole
 
 
 def _extend_visible_colors(image: DecodedImage) -> DecodedImage:
@@ -101,16 +116,6 @@ def _extend_visible_colors(image: DecodedImage) -> DecodedImage:
         image.alpha.numpy() == 0, return_distances=False, return_indices=True
     )
     return replace(image, pixels=image.pixels[:, *torch.from_numpy(nearest)])
-
-
-def _build_central_box(height: int, width: int) -> Tensor:
-    if height * width == 1:
-        raise InputError("the image is 1x1, so a central box would leave no observed pixel")
-    size = max(1, min(height // 2, width // 2, _MAX_BOX_SIZE))
-    top, left = (height - size) // 2, (width - size) // 2
-    hole = torch.zeros(height, width, dtype=torch.bool)
-    hole[top : top + size, left : left + size] = True
-    return hole
 
 
 def _build_blur(kernel: BlurKernel) -> BlurOperator:

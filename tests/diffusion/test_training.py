@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import scipy.fft
@@ -10,7 +12,7 @@ from pai_torch.core.distributed import ProcessGroup
 from pai_torch.core.errors import InputError
 from pai_torch.diffusion import load_prior
 from pai_torch.diffusion.priors.moments import write_moments
-from pai_torch.diffusion.training import TrainingSettings
+from pai_torch.diffusion.training import TrainingSettings, train_prior
 from pai_torch.diffusion.training import trainer as trainer_module
 from pai_torch.diffusion.training.dataset import TrainingExamples, open_image_cache
 from pai_torch.diffusion.training.moment_estimation import estimate_moments
@@ -70,6 +72,24 @@ def test_checkpoint_continues_exactly_in_each_precision(dtype, batch, monkeypatc
         trainer.save_checkpoint(tmp_path / name)
     assert output_dtypes == {dtype}
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))],
+)
+def test_workers_do_not_run_the_calling_script_again(device, monkeypatch, tmp_path):
+    (tmp_path / "script.py").write_text("raise SystemExit('the script ran again')")
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", None)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "script.py"), raising=False)
+    (tmp_path / "images").mkdir()
+    Image.new("L", (8, 8), 51).save(tmp_path / "images" / "gray.png")
+    settings = TrainingSettings(size=8, num_base_channels=8, num_residual_blocks=1, batch_size=2, num_steps=2)
+    summary = train_prior(tmp_path / "images", tmp_path / "prior", settings, device=device, num_workers=1)
+    assert summary["device"] == device
+    assert float(load_prior(tmp_path / "prior", device=device).mean.mean()) == pytest.approx(0.2, abs=1e-3)
 
 
 def test_each_epoch_visits_each_image_once_in_a_new_order(tmp_path):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pai_torch.core.devices import sample_standard_normal
 from pai_torch.diffusion.operators import BlurOperator, DownsamplingOperator
+from pai_torch.diffusion.tasks import build_central_box
 
 TASK_NAMES = ("box", "random", "sr4", "gaussian-blur", "motion-blur")
 MIN_IMAGE_SIZE = 8
@@ -53,10 +54,7 @@ def degrade_image(truth: Tensor, task: str, noise_std: float, generator: torch.G
         hole = torch.randperm(height * width, generator=generator).view(height, width)
         hole = hole < round(_HIDDEN_FRACTION * height * width)
     else:
-        size = min(height, width) // 2
-        top, left = (height - size) // 2, (width - size) // 2
-        hole = torch.zeros(height, width, dtype=torch.bool)
-        hole[top : top + size, left : left + size] = True
+        hole = build_central_box(height, width)
     return Degradation(truth, add_noise(truth).masked_fill(hole, 0), {"mask": Image.fromarray(hole.numpy())}, hole)
 
 

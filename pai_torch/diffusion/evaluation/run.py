@@ -1,6 +1,7 @@
 """A resumable evaluation, from a directory of images to per-image results and a summary."""
 
 import csv
+import functools
 import json
 import os
 from collections.abc import Callable
@@ -49,6 +50,9 @@ def evaluate_restoration(
     """Degrade, restore and score each image, or resume an unfinished run in `output_directory`.
 
     Args:
+        image_directory: Searched recursively. Files that cannot be used are skipped.
+        output_directory: Receives summary.json, scores.csv, and the images and scores of each input in `per-image`.
+        settings: Default: `EvaluationSettings()`.
         force: Whether to delete an earlier run, finished or not.
         on_skipped_files: Called before the first restoration, with the cause for each file that is not used.
         on_scores: Called after the last restoration, with the scores of each image by its relative path.
@@ -60,9 +64,14 @@ def evaluate_restoration(
     image_directory, output_directory = Path(image_directory), Path(output_directory)
 
     def check_image(pixels: Tensor) -> None:
-        if settings.size is None and min(pixels.shape[1:]) < MIN_IMAGE_SIZE:
-            raise InputError(f"its size, {pixels.shape[2]}x{pixels.shape[1]}, is below {MIN_IMAGE_SIZE} pixels")
-        degradation = _simulate_measurement(pixels, prior, settings, seed=0)
+        check_shape(len(pixels), settings.size or pixels.shape[1], settings.size or pixels.shape[2])
+
+    # Whether a task can run does not depend on the pixel values, so one check serves all images of a shape.
+    @functools.cache
+    def check_shape(num_channels: int, height: int, width: int) -> None:
+        if min(height, width) < MIN_IMAGE_SIZE:
+            raise InputError(f"its size, {width}x{height}, is below {MIN_IMAGE_SIZE} pixels")
+        degradation = _simulate_measurement(torch.zeros(num_channels, height, width), prior, settings, seed=0)
         task = build_task(DecodedImage(degradation.measurement), **degradation.options, noise_std=settings.noise_std)
         check_task(task, prior, **_get_sampler_options(settings))
 

@@ -5,18 +5,28 @@ from dataclasses import dataclass
 
 from pai_torch.core.errors import InputError
 from pai_torch.core.metrics import get_max_interval_probability
-from pai_torch.core.validation import check_count, check_seed
+from pai_torch.core.validation import check_choice, check_count, check_seed
 from pai_torch.diffusion.evaluation.degradations import MIN_IMAGE_SIZE, TASK_NAMES
 from pai_torch.diffusion.fps_smc import Variant
 from pai_torch.diffusion.priors.checkpoints import DEFAULT_PRIOR
+from pai_torch.diffusion.tasks import check_pixel_noise_std
 from pai_torch.io.images import MAX_NUM_PIXELS
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSettings:
-    """`size` is the side of the central square that each image is cropped and resized to. None keeps its own size.
+    """The settings of `evaluate_restoration`. A run resumes only if they are unchanged.
 
-    See `restore_image` for the sampler's settings.
+    Attributes:
+        task: "box" hides a central square of half the shorter side, and "random" 92% of the pixels. "sr4" is bicubic
+            downsampling by 4, "gaussian-blur" has a standard deviation of 3 pixels, and "motion-blur" a random kernel.
+        prior: A Hub name or a path, as for `load_prior`.
+        size: The side in pixels of the central square that each image is cropped and resized to. None keeps its size.
+        noise_std: The Gaussian noise that is added to the measurement, on the 0-1 scale.
+        num_samples: Posterior samples for each image, at least 2.
+        seed: With the content of an image, it determines that image's measurement and samples.
+
+    See `run_fps_smc` for `variant`, `num_particles` and `num_steps`.
     """
 
     task: str = "box"
@@ -32,10 +42,8 @@ class EvaluationSettings:
     def __post_init__(self) -> None:
         # settings.json stores the path as a string.
         object.__setattr__(self, "prior", os.fspath(self.prior))
-        if self.task not in TASK_NAMES:
-            raise InputError(f"task must be one of {', '.join(TASK_NAMES)}, got {self.task!r}")
-        if not 0 <= self.noise_std < 1:
-            raise InputError(f"noise_std is on the 0-1 scale of pixel values, got {self.noise_std:g}")
+        check_choice(self.task, TASK_NAMES, "task")
+        check_pixel_noise_std(self.noise_std)
         if self.size is not None:
             check_count(self.size, "size", minimum=MIN_IMAGE_SIZE)
             if self.size**2 > MAX_NUM_PIXELS:

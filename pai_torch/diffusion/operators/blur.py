@@ -23,7 +23,8 @@ def reflect_indices(positions: Tensor, size: int) -> Tensor:
 class BlurOperator(Operator):
     """Convolves each channel with a 2-D `kernel`, which is not normalized. The image is mirrored at its edges.
 
-    Equals scipy.ndimage.convolve(channel, kernel, mode="reflect").
+    Equals scipy.ndimage.convolve(channel, kernel, mode="reflect"). Input and output have the shape
+    (batch, channel, height, width).
     """
 
     def __init__(self, kernel: TensorLike) -> None:

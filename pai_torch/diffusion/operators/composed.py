@@ -7,7 +7,11 @@ from pai_torch.diffusion.operators.base import LinearOperator, OperatorLike
 
 
 class ComposedOperator:
-    """Applies `operators` from first to last: ComposedOperator(blur, mask) blurs, then masks."""
+    """Applies `operators` from first to last: ComposedOperator(blur, mask) blurs, then masks.
+
+    Each is a `LinearOperator`, or a function of a batch of signals. For a function, the sampler gets the adjoint from
+    autograd, but `apply_adjoint` raises InputError.
+    """
 
     def __init__(self, *operators: OperatorLike) -> None:
         if not operators:
@@ -19,11 +23,13 @@ class ComposedOperator:
         ]
 
     def apply(self, signals: Tensor) -> Tensor:
+        """Return A x for each signal along the first axis."""
         for operator in self.operators:
             signals = apply_operator(operator, signals)
         return signals
 
     def apply_adjoint(self, measurements: Tensor) -> Tensor:
+        """Return Aᵀ y for each measurement along the first axis."""
         for operator in reversed(self.operators):
             if not isinstance(operator, LinearOperator):
                 raise InputError(f"{operator!r} has no apply_adjoint method")

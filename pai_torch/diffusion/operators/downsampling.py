@@ -8,19 +8,23 @@ from PIL import Image
 from torch import Tensor
 
 from pai_torch.core.errors import InputError
-from pai_torch.core.validation import check_count
+from pai_torch.core.validation import check_choice, check_count
 from pai_torch.diffusion.operators.base import Operator
 
 _KERNELS = {"box": Image.Resampling.BOX, "bicubic": Image.Resampling.BICUBIC, "lanczos": Image.Resampling.LANCZOS}
 
 
 class DownsamplingOperator(Operator):
-    """Equals Pillow's resize of a float image with `kernel`: "box", "bicubic" or "lanczos"."""
+    """Maps (batch, channel, height, width) to (batch, channel, height / factor, width / factor).
+
+    Args:
+        factor: An integer that divides the height and the width.
+        kernel: "box", "bicubic" or "lanczos". The result equals Pillow's resize of a float image with that filter.
+    """
 
     def __init__(self, factor: int, kernel: str = "box") -> None:
         check_count(factor, "factor")
-        if kernel.lower() not in _KERNELS:
-            raise InputError(f"kernel must be one of {', '.join(_KERNELS)}, got {kernel!r}")
+        check_choice(kernel.lower(), _KERNELS, "kernel")
         self.factor, self.kernel = factor, kernel.lower()
 
     def apply(self, signals: Tensor) -> Tensor:

@@ -8,7 +8,10 @@ from pai_torch.diffusion.operators.base import Operator
 
 
 class MatrixOperator(Operator):
-    """Multiplies a vector, or any signal flattened in row-major order, by `matrix`. The adjoint returns vectors."""
+    """Multiplies a vector, or any signal flattened in row-major order, by `matrix`.
+
+    `matrix` has shape (num_measured_values, signal_size). The adjoint returns vectors: (batch, signal_size).
+    """
 
     def __init__(self, matrix: TensorLike) -> None:
         self.matrix = convert_to_float64(matrix, "matrix")

@@ -44,12 +44,8 @@ class MultiscalePrior(DiffusionPrior):
             device=covariance.variances.device,
             dtype=torch.float64,
         )
-        self.schedule, self._tile_prior, self._region, self._on_tiles = (
-            tile_prior.schedule,
-            tile_prior,
-            region,
-            on_tiles,
-        )
+        self.schedule = tile_prior.schedule
+        self._tile_prior, self._region, self._on_tiles = tile_prior, region, on_tiles
         # The mean color moves toward gray as the gain grows, which keeps amplified tiles inside [0, 1].
         self._contrast_gain, self._offset = contrast_gain, 0.5 + (mean - 0.5) / contrast_gain - contrast_gain * mean
         self._tile_size = tile_prior.shape[1], tile_prior.shape[2]

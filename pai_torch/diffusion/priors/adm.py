@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pai_torch.core.devices import resolve_device
 from pai_torch.core.errors import InputError
-from pai_torch.core.validation import check_count
+from pai_torch.core.validation import check_choice, check_count
 from pai_torch.diffusion.priors.adm_network import ADMArchitecture, ADMNetwork
 from pai_torch.diffusion.priors.ddpm import DDPMPrior
 from pai_torch.diffusion.priors.schedule import NoiseSchedule
@@ -66,8 +66,8 @@ def load_adm_prior(
             check_count(count, name)
     if num_heads and num_head_channels:
         raise InputError(f"pass num_heads or num_head_channels, not both; got {num_heads} and {num_head_channels}")
-    if attention_order not in (None, "legacy", "new"):
-        raise InputError(f"attention_order must be legacy or new, got {attention_order!r}")
+    if attention_order is not None:
+        check_choice(attention_order, ("legacy", "new"), "attention_order")
     schedule = _build_schedule("linear" if noise_schedule is None else noise_schedule)
 
     try:

@@ -17,6 +17,8 @@ from pai_torch.diffusion.scale_fitting import estimate_covariance_scale
 
 
 class Denoiser(Protocol):
+    """The function that defines a `DiffusionPrior`. Its input and its output have the shape (batch, *signal_shape)."""
+
     def __call__(self, noisy: Tensor, noise_std: float, /) -> Tensor:
         """Return E[x | x + noise_std · z = noisy] for a batch, in the signal's own units: [0, 1] for images."""
 
@@ -32,6 +34,8 @@ class DiffusionPrior:
             spectrum of natural images, with its scale fitted to each measurement.
         is_image: Whether signals lie in [0, 1], so that samples are clamped. Default: whether `covariance` is None.
         noise_std_range: The lowest and the highest noise level of the twisted variant. Default: from Λ.
+        device: Where `denoiser` runs. "auto" is CUDA or MPS if available, and otherwise the CPU.
+        dtype: That of the input of `denoiser`, and of the samples. Conditioning always runs in float64.
         max_batch_size: The most signals in one call of `denoiser`.
     """
 

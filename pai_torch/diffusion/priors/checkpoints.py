@@ -28,7 +28,17 @@ _WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model
 
 
 def load_prior(name: str | os.PathLike[str] = DEFAULT_PRIOR, *, device: str | torch.device = "auto") -> DDPMPrior:
-    """Load an unconditional pixel-space diffusers checkpoint (a directory or a Hub name), or an ADM file."""
+    """Load a pretrained unconditional, pixel-space diffusion model as a prior over images in [0, 1].
+
+    Args:
+        name: A Hugging Face Hub name, which is downloaded unless it is cached; the directory of a diffusers checkpoint,
+            such as the output of `train_prior`; or a guided-diffusion (ADM) `.pt` file with a published architecture.
+        device: "auto" is CUDA or MPS if available, and otherwise the CPU.
+
+    Raises:
+        InputError: If the checkpoint cannot be found or downloaded, its weights do not match its architecture, or it
+            is a latent or conditional model.
+    """
     device = resolve_device(device)
     if Path(name).expanduser().is_file():
         return load_adm_prior(Path(name).expanduser(), device=device)

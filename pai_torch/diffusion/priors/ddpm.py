@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pai_torch.core.errors import InputError
+from pai_torch.core.validation import check_choice
 from pai_torch.diffusion.covariance import Covariance
 from pai_torch.diffusion.priors.acceleration import TunedNetwork
 from pai_torch.diffusion.priors.base import DiffusionPrior
@@ -31,8 +31,7 @@ class DDPMPrior(DiffusionPrior):
         covariance: Covariance | None = None,
         device: str | torch.device = "auto",
     ) -> None:
-        if prediction_type not in _PREDICTION_TYPES:
-            raise InputError(f"prediction_type must be one of {', '.join(_PREDICTION_TYPES)}, got {prediction_type!r}")
+        check_choice(prediction_type, _PREDICTION_TYPES, "prediction_type")
         super().__init__(self._denoise, shape, mean=mean, covariance=covariance, is_image=True, device=device)
         self.schedule, self.prediction_type = schedule, prediction_type
         self.network = TunedNetwork(network, shape, self.device)

@@ -10,9 +10,13 @@ from pai_torch.diffusion.priors.base import DiffusionPrior
 
 
 class GaussianMixturePrior(DiffusionPrior):
-    """Σₖ weights[k] · N(means[k], std[k]² I).
+    """The prior Σₖ weights[k] · N(means[k], std[k]² I), with its exact denoiser in float64.
 
-    `means` has shape (num_components, *signal_shape), and `std` is one number or one for each component.
+    Args:
+        weights: Of shape (num_components,). They are scaled to sum to 1.
+        means: Of shape (num_components, *signal_shape). With one axis, signals have shape (1,).
+        std: One positive number, or one for each component.
+        device: "auto" is CUDA if available. MPS has no float64, so the CPU replaces it.
     """
 
     def __init__(

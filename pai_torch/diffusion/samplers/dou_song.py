@@ -20,6 +20,7 @@ from torch import Tensor
 from pai_torch.core.devices import sample_standard_normal
 from pai_torch.core.errors import InputError
 from pai_torch.core.resampling import resample_systematic, select_particles
+from pai_torch.core.validation import check_choice
 from pai_torch.diffusion.bases import CosineBasis, StandardBasis
 from pai_torch.diffusion.conditioning import Conditioner
 from pai_torch.diffusion.covariance import Covariance
@@ -51,8 +52,7 @@ class DouSongSampler:
         variance_schedule: VarianceSchedule,
         variance_scale: float,
     ) -> None:
-        if variance_schedule not in ("ddim", "marginal"):
-            raise InputError(f"variance_schedule must be 'ddim' or 'marginal', got {variance_schedule!r}")
+        check_choice(variance_schedule, ("ddim", "marginal"), "variance_schedule")
         if not 0 < variance_scale <= 1:
             raise InputError(f"variance_scale must be in (0, 1], got {variance_scale}")
         self._variance_schedule, self._variance_scale = variance_schedule, variance_scale

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -47,7 +48,11 @@ def train_prior(
     """Train a prior that `load_prior(output_directory)` loads, or resume an unfinished run there.
 
     Args:
-        num_workers: Data loading processes for each training process. Default: 4 on CUDA, and otherwise 0.
+        image_directory: Searched recursively. Files that cannot be used are skipped.
+        output_directory: Receives the prior in the diffusers layout and summary.json, and a checkpoint until then.
+        settings: Default: `TrainingSettings()`.
+        num_workers: Data loading processes for each training process. Default: 4 on CUDA, and otherwise 0. On Windows
+            and macOS they import the calling script, which then needs an `if __name__ == "__main__"` guard.
         checkpoint_seconds: The interval between checkpoints.
         force: Whether to delete an earlier run, finished or not.
         on_skipped_files: Called before training, with the cause for each file that is not used.
@@ -134,12 +139,15 @@ def _run_steps(
 ) -> None:
     batch_size, num_steps = examples.settings.batch_size, examples.settings.num_steps
     steps, is_cuda = range(len(trainer.losses), num_steps), group.device.type == "cuda"
+    num_workers = 4 * is_cuda if num_workers is None else num_workers
     loader = DataLoader(
         examples,
         batch_sampler=(
             [*range(step * batch_size, (step + 1) * batch_size)][group.rank :: group.size] for step in steps
         ),
-        num_workers=4 * is_cuda if num_workers is None else num_workers,
+        num_workers=num_workers,
+        # Python's default, forkserver, would run a script with no main guard again in each worker.
+        multiprocessing_context="fork" if num_workers and sys.platform == "linux" else None,
         pin_memory=is_cuda,
         # Without its own generator, the loader draws a seed from the global one.
         generator=torch.Generator(),

@@ -14,13 +14,24 @@ _NETWORK_DEFAULTS = {"size": 32, "num_base_channels": 64, "num_residual_blocks":
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
-    """`size`, `num_base_channels`, `num_residual_blocks` and `dropout` describe a new network, so exclude `prior`.
+    """The settings of `train_prior`. A run resumes only if they are unchanged.
+
+    `size`, `num_base_channels`, `num_residual_blocks` and `dropout` describe a new network, so exclude `prior`.
 
     Attributes:
         prior: The Hub name or the directory of the checkpoint to fine-tune. None trains from scratch.
+        size: The side of the training crops in pixels, a multiple of 8. Default: 32.
+        num_base_channels: The U-Net's width at its highest resolution, a multiple of 8. Default: 64.
+        num_residual_blocks: At each resolution. Default: 2.
+        dropout: The dropout probability in the residual blocks. Default: 0.1.
+        num_steps: Optimizer steps.
         batch_size: Images in one step, summed over the processes.
         learning_rate: The peak of the schedule. Default: 2e-4, or 2e-5 with `prior`.
+        ema_decay: The decay for each step of the moving average of the weights. The saved prior has that average.
         min_crop_fraction: The smallest side of a random crop, as a fraction of the largest crop that fits the image.
+        flip: Whether to mirror half of the crops horizontally.
+        mixed_precision: Whether to use a 16-bit type, where the device has native support for one.
+        seed: Determines the initial weights, the order and the crops of the images, and the noise.
     """
 
     prior: str | os.PathLike[str] | None = None
@@ -64,5 +75,6 @@ class TrainingSettings:
         check_seed(self.seed)
 
     def fill_defaults(self) -> Self:
+        """Return a copy in which each None that has a default is replaced by it."""
         defaults = {"learning_rate": 2e-4, **_NETWORK_DEFAULTS} if self.prior is None else {"learning_rate": 2e-5}
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})  # type: ignore[arg-type]
