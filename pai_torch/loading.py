@@ -36,14 +36,32 @@ _CLASS_NAMES = {
 
 
 def save_model(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write a fitted model to one safetensors file, atomically."""
+    """Write a fitted model to one safetensors file, atomically. An existing file is replaced.
+
+    Args:
+        model: A fitted estimator, a `TableModel`, a linear or structural state-space model, a `BayesianOptimizer`, a
+            bandit or an agent. A subclass is not accepted.
+        path: The file. Missing directories are created.
+
+    Raises:
+        InputError: `model` is of another type, or holds a value that the format cannot store.
+    """
     write_model_file(_export(model), Path(path))
 
 
 def load_model(path: str | os.PathLike[str], **user_objects: Any) -> Any:
-    """Read a file of `save_model` or of `pai-torch fit`. No pickle and no code from the file runs.
+    """Read a file of `save_model` or of a command. No pickle and no code from the file runs.
 
-    If the model holds an object of the user's own class, pass one under its constructor argument, as in `kernel=...`.
+    Args:
+        path: The file.
+        **user_objects: The user's own code that the model holds, under the name of its constructor argument:
+            `kernel`, `mean_function`, `network`, `program` or `reward_function`.
+
+    Returns:
+        An object of the saved class. For a table that `pai-torch fit` read, it is a `TableModel`.
+
+    Raises:
+        InputError: The file is missing, damaged or of a later format version, or a required user object is missing.
     """
     document = read_model_file(Path(path))
     try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 
 def compute_file_digest(path: Path) -> str:
+    """Return the hexadecimal SHA-256 digest of the file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -60,6 +60,11 @@ def write_model_file(document: dict[str, Any], path: Path) -> None:
 
 
 def read_model_file(path: Path) -> dict[str, Any]:
+    """Return the document that `write_model_file` wrote, with tensors on the CPU and lists in place of tuples.
+
+    Raises:
+        InputError: The file is missing, damaged, not a saved model, or of another format version.
+    """
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     try:

@@ -18,6 +18,7 @@ _TEMPORARY_FILE_PATTERN = f".{'[0-9a-f]' * 32}.*"
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write `value` atomically, as indented JSON."""
     with write_atomically(path) as temporary_path:
         temporary_path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
@@ -61,6 +62,7 @@ class RunDirectory:
         self.group.wait_for_all()
 
     def finish(self, summary: Mapping[str, Any]) -> None:
+        """Write summary.json, which marks the run as finished."""
         write_json(self.path / "summary.json", summary)
 
     def _find_outputs(self) -> list[Path]:

@@ -1,1 +1,1 @@
-"""Figures. Each function draws on the axes that it is given."""
+"""Figures. A `plot_` function draws on the given axes, and a `build_` function returns a figure, without pyplot."""

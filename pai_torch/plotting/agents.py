@@ -1,7 +1,6 @@
 """An agent's learning curve."""
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -9,11 +8,18 @@ from pai_torch.rl.runs import Episodes
 
 
 def plot_learning_curve(axes: Axes, training: Episodes, evaluation: Episodes | None = None) -> None:
-    """Draw each training episode's return at its last step, their moving mean, and the evaluation's mean return."""
-    steps, returns = np.cumsum(training.lengths), pd.Series(training.returns, dtype=float)
+    """Draw each training episode's return at its last step, their moving mean, and the evaluation's mean return.
+
+    Args:
+        training: The result of `train_agent`.
+        evaluation: The result of `evaluate_agent`, drawn with a band of two standard errors.
+    """
+    steps, returns = np.cumsum(training.lengths), np.asarray(training.returns, dtype=float)
     axes.plot(steps, returns, ".", color="C0", alpha=0.4, markersize=4, label="Training episode")
-    means = returns.rolling(1 + len(returns) // 20, center=True, min_periods=1).mean()
-    axes.plot(steps, means, color="C0", label="Moving mean")
+    if len(returns):
+        window = np.ones(1 + len(returns) // 20)
+        means = np.convolve(returns, window, "same") / np.convolve(np.ones(len(returns)), window, "same")
+        axes.plot(steps, means, color="C0", label="Moving mean")
     if evaluation:
         mean, margin = evaluation.mean_return, 2 * evaluation.standard_error
         axes.axhline(mean, color="C1", label="Evaluation, ± 2 standard errors")
@@ -24,6 +30,7 @@ def plot_learning_curve(axes: Axes, training: Episodes, evaluation: Episodes | N
 
 
 def build_learning_figure(training: Episodes, evaluation: Episodes, title: str) -> Figure:
+    """Return a figure of `plot_learning_curve`, as `pai-torch train-agent` writes it."""
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     plot_learning_curve(figure.subplots(), training, evaluation)
     figure.suptitle(title, parse_math=False)

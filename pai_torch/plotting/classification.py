@@ -20,9 +20,14 @@ def plot_uncertainties(axes: Axes, distribution: ClassPredictive) -> None:
 def plot_decision_boundary(
     axes: Axes, predict: Callable[[np.ndarray], ClassPredictive], points: ArrayLike, y: ArrayLike
 ) -> None:
-    """Draw the boundaries between classes over two features, on the mutual information, with the labelled `points`.
+    """Draw the boundaries between classes over two features, on the mutual information, with the labeled `points`.
 
-    `predict` is such as a classifier's `predict_distribution`. Dashed lines are where the best class has 0.9.
+    Dashed lines are where a class has probability 0.9. The first ten classes are drawn.
+
+    Args:
+        predict: Maps a (row, 2) array to its distribution, as a classifier's `predict_distribution` does.
+        points: Features, shaped (row, 2). They determine the drawn area.
+        y: The label of each row.
     """
     values = np.asarray(points, dtype=float)
     margins = 0.3 * np.ptp(values, axis=0) + 1e-9

@@ -13,7 +13,12 @@ type ScoresByImage = Mapping[str, Mapping[str, float]]
 
 
 def plot_scores(all_axes: Sequence[Axes], scores: ScoresByImage, interval_probability: float) -> None:
-    """Draw histograms of PSNR, CRPS and coverage, and spread against error, on four axes."""
+    """Draw histograms of PSNR, CRPS and coverage, and spread against error, on four axes.
+
+    Args:
+        scores: The scores of each image, as `evaluate_restoration` passes them to `on_scores`.
+        interval_probability: The stated probability of the interval whose coverage the scores hold.
+    """
     psnr_axes, crps_axes, coverage_axes, spread_axes = all_axes
     for axes, name, label in (
         (psnr_axes, "psnr", "PSNR (dB)"),
@@ -31,7 +36,10 @@ def plot_scores(all_axes: Sequence[Axes], scores: ScoresByImage, interval_probab
 
 
 def build_evaluation_figure(scores: ScoresByImage, results_directory: Path, interval_probability: float) -> Figure:
-    """Return `plot_scores` above the images with the highest, the median and the lowest PSNR."""
+    """Return `plot_scores` above the images with the highest, the median and the lowest PSNR.
+
+    `results_directory` is the `per-image` subdirectory of the evaluation's output directory.
+    """
     names = sorted(scores, key=lambda name: -scores[name]["psnr"])
     labels = {names[0]: "Best", names[-1]: "Worst"} | {names[len(names) // 2]: "Median"}
     figure = Figure(figsize=(11.5, 2.8 * (1 + len(labels))), layout="constrained")

@@ -26,7 +26,14 @@ def plot_track(
     observations: ArrayLike | None = None,
     probability: float = 0.9,
 ) -> None:
-    """Draw the first two entries of (time, state) means, and up to 40 ellipses that each hold `probability`."""
+    """Draw the first two entries of the state as a path, with up to 40 ellipses.
+
+    Args:
+        means: Shaped (time, state), with at least 2 states.
+        covariances: Shaped (time, state, state).
+        observations: Points to draw, shaped (time, 2 or more).
+        probability: The probability inside each ellipse.
+    """
     check_probability(probability, "probability")
     centers = convert_to_tensor(means, "means").cpu().numpy()
     matrices = convert_to_tensor(covariances, "covariances").cpu().numpy()
@@ -63,7 +70,14 @@ def plot_track(
 def plot_series(
     axes: Axes, times: NDArray[Any], values: NDArray[Any], analysis: SeriesAnalysis, probability: float = 0.9
 ) -> None:
-    """Draw the values, the bands of the signal and of a new reading, and the outliers."""
+    """Draw the values, the bands of the signal and of a new reading, and the outliers.
+
+    Args:
+        times: Numbers or datetime64 values, one for each row of `analysis`.
+        values: The series, with NaN where it is missing.
+        analysis: The result of `analyze_series`.
+        probability: The probability of each central interval.
+    """
     rows, distribution = _select_rows(len(times)), analysis.distribution
     if rows.step > 1 or not distribution.std.isfinite().all():
         mean = distribution.mean.where(distribution.std.isfinite(), math.nan)
@@ -75,6 +89,7 @@ def plot_series(
 
 
 def plot_innovations(axes: Axes, times: NDArray[Any], analysis: SeriesAnalysis) -> None:
+    """Draw the standardized one-step forecast errors at `times`, the outlier threshold, and the outliers."""
     for sign in (-1, 1):
         axes.axhline(sign * analysis.outlier_threshold, color="C3", linewidth=0.8, linestyle="--")
     _plot_points(axes, times, analysis.innovations.numpy(), analysis)
@@ -89,6 +104,12 @@ def build_series_figure(
     labels: tuple[str, str],
     probability: float,
 ) -> Figure:
+    """Return `plot_series` above `plot_innovations`, as `pai-torch smooth` writes them.
+
+    Args:
+        num_forecasts: The number of final rows that are shaded as a forecast.
+        labels: The names of the time axis and of the value axis.
+    """
     figure = Figure((11, 6), layout="constrained")
     upper, lower = figure.subplots(2, sharex=True, height_ratios=[3, 1])
     plot_series(upper, times, values, analysis, probability)

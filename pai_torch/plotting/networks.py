@@ -18,7 +18,14 @@ _NUM_SHOWN_IMAGES = 6
 
 
 def plot_families(panels: Sequence[Axes], models: Mapping[str, Regressor], x: ArrayLike, y: ArrayLike) -> None:
-    """Draw each model of one feature on its own axes, with equal limits, and beyond the range of the data."""
+    """Draw each model of one feature on its own axes, with equal limits, and beyond the range of the data.
+
+    Args:
+        panels: One axes for each model.
+        models: Fitted regressors, by title.
+        x: The feature of each training row.
+        y: The target of each training row.
+    """
     points, targets = np.ravel(x), np.ravel(y)
     grid = np.linspace(points.min() - 0.3 * np.ptp(points), points.max() + 0.3 * np.ptp(points), 300)
     limits = targets.min() - 0.8 * np.ptp(targets), targets.max() + 0.8 * np.ptp(targets)
@@ -38,7 +45,12 @@ def plot_reliability(axes: Axes, distributions: Mapping[str, Predictive], y: Arr
 
 
 def plot_shift(axes: Axes, shifts: ArrayLike, distributions: Mapping[str, Sequence[Predictive]]) -> None:
-    """Draw each model's mean uncertainty at each shift of the inputs: total (solid) and epistemic (dashed)."""
+    """Draw each model's mean uncertainty at each shift of the inputs: total (solid) and epistemic (dashed).
+
+    Args:
+        shifts: The size of each shift, such as an angle of rotation.
+        distributions: For each model's name, its predictive distribution at each shift.
+    """
     for name, series in distributions.items():
         parts = [
             (x.entropy, x.mutual_information)
@@ -57,7 +69,13 @@ def plot_shift(axes: Axes, shifts: ArrayLike, distributions: Mapping[str, Sequen
 def build_image_figure(
     distribution: ClassPredictive, pixels: Tensor, history: Sequence[Sequence[float]] = ()
 ) -> Figure:
-    """Draw the uncertainty of all images, the validation `history`, and the most and the least certain images."""
+    """Return a figure of the uncertainty of all images, and of the most and the least certain ones.
+
+    Args:
+        distribution: A classifier's prediction for `pixels`.
+        pixels: Shaped (image, channel, height, width), in [0, 1].
+        history: Pairs of a step and its validation loss, as in a network's `history_`.
+    """
     figure = Figure(figsize=(10, 7), layout="constrained")
     top, *rows = figure.subfigures(3, squeeze=False, height_ratios=[2, 1, 1])[:, 0]
     panels = top.subplots(1, 1 + bool(history), squeeze=False)[0]

@@ -13,10 +13,16 @@ from pai_torch.core.errors import InputError
 
 _NUM_LINE_POINTS, _NUM_SLICE_POINTS = 200, 40
 _MAX_LABEL_LENGTH = 40
+# A value this many interquartile ranges beyond a quartile is an outlier.
+_MAX_NUM_QUARTILE_RANGES = 3
 
 
 def plot_best_so_far(axes: Axes, optimizer: BayesianOptimizer, objective: str | None = None) -> None:
-    """Draw each trial's objective, the best feasible observation up to it, and a noisy recommendation's interval."""
+    """Draw each trial's objective, the best feasible observation up to it, and a noisy recommendation's interval.
+
+    Args:
+        objective: The name of the objective. Default: the first.
+    """
     outcomes, trials = optimizer.outcomes, optimizer.trials
     column = _find_objective(optimizer, objective)
     values, numbers = _collect_values(optimizer), np.arange(1.0, len(trials) + 1)
@@ -40,27 +46,52 @@ def plot_best_so_far(axes: Axes, optimizer: BayesianOptimizer, objective: str | 
 def plot_surrogate(
     axes: Axes, optimizer: BayesianOptimizer, name: str, objective: str | None = None, fixed: Params | None = None
 ) -> None:
-    """Draw the noise-free objective along one parameter. The others are at `fixed`, or at those of the best trial."""
+    """Draw the noise-free objective along one parameter, with its 90% interval and all completed trials.
+
+    The vertical axis fits the estimate and the trials that are not outliers. A triangle at its edge marks each trial
+    beyond it, and the interval may be cut off.
+
+    Args:
+        name: The parameter on the horizontal axis.
+        objective: The name of the objective. Default: the first.
+        fixed: Values of the other parameters. Default: those of the best trial.
+    """
     outcome = optimizer.outcomes.names[_find_objective(optimizer, objective)]
     positions, settings = _vary_parameter(
         axes, "x", optimizer, name, _NUM_LINE_POINTS, _resolve_setting(optimizer, fixed)
     )
     prediction = optimizer.predict(settings)
-    estimate, lower, upper = (prediction[outcome + suffix] for suffix in ("", "_lower", "_upper"))
+    estimate, lower, upper = (prediction[outcome + suffix].to_numpy() for suffix in ("", "_lower", "_upper"))
     if isinstance(optimizer.space.parameters[name], CategoricalParameter):
         axes.errorbar(positions, estimate, [estimate - lower, upper - estimate], fmt="_", capsize=8, label="90%")
     else:
         axes.fill_between(positions, lower, upper, color="C0", alpha=0.3, linewidth=0, label="90%, epistemic")
         axes.plot(positions, estimate, color="C0", label="Estimate")
     trials = _get_completed(optimizer)
-    axes.plot(_locate_trials(optimizer, trials, name), [x.outcomes[outcome] for x in trials], "k.", label="Trials")
+    locations, values = (
+        np.array(_locate_trials(optimizer, trials, name)),
+        np.array([x.outcomes[outcome] for x in trials]),
+    )
+    axes.plot(locations, values, "k.", label="Trials")
+    bottom, top = _compute_limits(values, estimate, lower, upper)
+    axes.set_ylim(bottom, top)
+    for is_outside, limit, marker, side in ((values > top, top, "^", "above"), (values < bottom, bottom, "v", "below")):
+        if count := is_outside.sum():
+            axes.plot(
+                locations[is_outside], [limit] * count, f"k{marker}", clip_on=False, label=f"Trials {side} the range"
+            )
     axes.set_ylabel(outcome[:_MAX_LABEL_LENGTH], parse_math=False)
     axes.set_title("Surrogate")
     axes.legend(fontsize="small")
 
 
 def plot_acquisition(axes: Axes, optimizer: BayesianOptimizer, name: str, fixed: Params | None = None) -> None:
-    """Draw the acquisition function along one parameter, scaled to a maximum of 1, and the pending trials."""
+    """Draw the acquisition function along one parameter, scaled to a maximum of 1, and the pending trials.
+
+    Args:
+        name: The parameter on the horizontal axis.
+        fixed: Values of the other parameters. Default: those of the best trial.
+    """
     positions, settings = _vary_parameter(
         axes, "x", optimizer, name, _NUM_LINE_POINTS, _resolve_setting(optimizer, fixed)
     )
@@ -82,7 +113,14 @@ def plot_slice(
     objective: str | None = None,
     fixed: Params | None = None,
 ) -> None:
-    """Draw the estimated objective over two parameters, with all trials projected onto them."""
+    """Draw the estimated objective over two parameters, with all trials projected onto them.
+
+    Args:
+        x_name: The parameter on the horizontal axis.
+        y_name: The parameter on the vertical axis.
+        objective: The name of the objective. Default: the first.
+        fixed: Values of the other parameters. Default: those of the best trial.
+    """
     if x_name == y_name:
         raise InputError(f"a slice needs two different parameters, got {x_name!r} twice")
     outcome, setting = (
@@ -100,7 +138,7 @@ def plot_slice(
 
 
 def plot_pareto_front(axes: Axes, optimizer: BayesianOptimizer, objectives: tuple[str, str] | None = None) -> None:
-    """Draw two objectives, by default the first two."""
+    """Draw the trials and the Pareto front over the two named `objectives`, by default the first two."""
     if optimizer.outcomes.num_objectives < 2:
         raise InputError("a Pareto front needs at least two objectives")
     x_name, y_name = objectives or optimizer.outcomes.names[:2]
@@ -128,6 +166,24 @@ def build_optimization_figure(optimizer: BayesianOptimizer) -> Figure:
         plot_slice(panels["d"], optimizer, names[0], names[1])
         figure.suptitle("Parameters that are not on an axis are at those of the best trial", fontsize="medium")
     return figure
+
+
+def _compute_limits(values: Array, estimate: Array, lower: Array, upper: Array) -> tuple[float, float]:
+    """Return axis limits around `estimate` and the `values` that are not outliers, with part of the interval.
+
+    The inverse of the objective's warp is exponential, so an interval far from the trials can exceed their range by
+    orders of magnitude.
+    """
+    first, third = np.quantile(values, [0.25, 0.75])
+    is_inlier = np.abs(values - np.clip(values, first, third)) <= _MAX_NUM_QUARTILE_RANGES * (third - first)
+    typical_bounds = np.median([lower, upper], axis=1)
+    if np.ptp(values):
+        typical_bounds = typical_bounds.clip(values.min(), values.max())
+    shown = np.concatenate([values[is_inlier], estimate, typical_bounds])
+    span = np.ptp(shown) or abs(shown[0]) or 1.0
+    bottom = np.clip(lower.min(), shown.min() - span / 2, shown.min())
+    top = np.clip(upper.max(), shown.max(), shown.max() + span / 2)
+    return float(bottom - 0.05 * span), float(top + 0.05 * span)
 
 
 def _find_objective(optimizer: BayesianOptimizer, name: str | None) -> int:

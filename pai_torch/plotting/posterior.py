@@ -14,7 +14,7 @@ _MAX_NUM_CHAINS, _MAX_NUM_POINTS, _NUM_REPLICATIONS = 8, 2000, 50
 
 
 def plot_trace(axes: Axes, samples: ArrayLike, name: str) -> None:
-    """Draw the first eight chains of (chain, sample) values."""
+    """Draw the first 2,000 samples of the first eight chains of (chain, sample) values, labeled `name`."""
     axes.plot(np.asarray(samples)[:_MAX_NUM_CHAINS, :_MAX_NUM_POINTS].T, linewidth=0.5, alpha=0.7)
     axes.set_ylabel(name, parse_math=False)
 
@@ -22,7 +22,14 @@ def plot_trace(axes: Axes, samples: ArrayLike, name: str) -> None:
 def plot_pairs(
     axes: Sequence[Sequence[Axes]], samples: ArrayLike, names: Sequence[str], is_divergent: ArrayLike
 ) -> None:
-    """Draw (sample, column) values on a square grid of axes, with the divergent ones in red."""
+    """Draw a histogram of each column and a scatter plot of each pair, with the divergent samples in red.
+
+    Args:
+        axes: A square grid, with a row for each column of `samples`.
+        samples: Shaped (sample, column).
+        names: The name of each column.
+        is_divergent: One Boolean for each sample.
+    """
     values = np.asarray(samples)
     points, divergent = values[:: 1 + len(values) // _MAX_NUM_POINTS], values[np.ravel(is_divergent)][:_MAX_NUM_POINTS]
     for row, row_axes in enumerate(axes):
@@ -37,7 +44,13 @@ def plot_pairs(
 
 
 def plot_predictive_check(axes: Axes, observed: ArrayLike, replications: ArrayLike, name: str) -> None:
-    """Draw the empirical distribution function of the observations, over those of replications of them."""
+    """Draw the empirical distribution function of the observations, over those of replications of them.
+
+    Args:
+        observed: The values of one site, of any shape.
+        replications: Samples of the posterior predictive distribution, shaped (replication, ...).
+        name: The label of the horizontal axis.
+    """
 
     def plot_distribution(values: ArrayLike, **style: str | float) -> None:
         finite = np.asarray(values, dtype=float)
@@ -54,6 +67,7 @@ def plot_predictive_check(axes: Axes, observed: ArrayLike, replications: ArrayLi
 
 
 def build_trace_figure(posterior: Posterior) -> Figure:
+    """Return the traces and histograms of up to eight values, titled with the convergence diagnostics."""
     values, names = _select_columns(posterior, _MAX_NUM_TRACES)
     figure = Figure(figsize=(10, 0.8 + 1.3 * len(names)), layout="constrained")
     figure.suptitle(posterior.describe_convergence(), wrap=True)
@@ -67,6 +81,7 @@ def build_trace_figure(posterior: Posterior) -> Figure:
 
 
 def build_pair_figure(posterior: Posterior) -> Figure:
+    """Return `plot_pairs` of up to five values of the posterior."""
     values, names = _select_columns(posterior, _MAX_NUM_PAIRED)
     figure = Figure(figsize=(1.5 + 1.8 * len(names),) * 2, layout="constrained")
     axes = figure.subplots(len(names), len(names), squeeze=False).tolist()
@@ -75,6 +90,7 @@ def build_pair_figure(posterior: Posterior) -> Figure:
 
 
 def build_predictive_figure(posterior: Posterior, seed: int | None = None) -> Figure:
+    """Return `plot_predictive_check` of up to four observed sites. `posterior` must have at least one."""
     observations = list(posterior.observations.items())[:_MAX_NUM_CHECKS]
     predictive = posterior.sample_predictive(
         num_samples=1 + _NUM_REPLICATIONS // len(posterior.is_divergent), seed=seed

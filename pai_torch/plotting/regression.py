@@ -14,14 +14,20 @@ _MAX_NUM_POINTS, _MAX_NUM_WEIGHTS = 400, 30
 
 
 def plot_function_samples(axes: Axes, x: ArrayLike, samples: ArrayLike, label: str = "Samples") -> None:
-    """Draw (sample, point) values of prior or posterior functions."""
+    """Draw (sample, point) values of prior or posterior functions at the points `x`, which may be in any order."""
     order = np.argsort(np.ravel(x))
     lines = axes.plot(np.ravel(x)[order], np.asarray(samples).T[order], color="C2", linewidth=0.7, alpha=0.6)
     lines[0].set_label(label)
 
 
 def plot_bands(axes: Axes, x: ArrayLike, distribution: PredictiveDistribution, probability: float = 0.9) -> None:
-    """Draw the mean, the epistemic band, and the predictive interval, whose variance adds the aleatoric one."""
+    """Draw the mean, the epistemic band, and the predictive interval, whose variance adds the aleatoric one.
+
+    Args:
+        x: The horizontal position of each row of `distribution`, in any order.
+        distribution: The result of a regressor's `predict_distribution`.
+        probability: The probability of each central interval.
+    """
     order = np.argsort(np.ravel(x))
     points, mean = np.ravel(x)[order], distribution.mean[order]
     lower, upper = (bound[order] for bound in distribution.compute_interval(probability))
@@ -52,7 +58,14 @@ def plot_interval_outline(
 
 
 def plot_weights(axes: Axes, means: ArrayLike, stds: ArrayLike, names: Sequence[str], probability: float = 0.9) -> None:
-    """Draw the posterior interval of each weight, or of the 30 largest."""
+    """Draw the Gaussian posterior interval of each weight, or of the 30 whose means are largest in magnitude.
+
+    Args:
+        means: The posterior mean of each weight, such as `coef_`.
+        stds: The posterior standard deviation of each weight, such as `coef_std_`.
+        names: The name of each weight.
+        probability: The probability of each central interval.
+    """
     centers, half_widths = np.asarray(means), _compute_multiplier(probability) * np.asarray(stds)
     shown = np.argsort(np.abs(centers))[-_MAX_NUM_WEIGHTS:]
     axes.axvline(0, color="0.6", linewidth=0.8)
@@ -80,7 +93,13 @@ def plot_predictions(
 
 
 def plot_calibration(axes: Axes, distribution: Predictive, y: ArrayLike, label: str | None = None) -> None:
-    """Draw the observed against the stated probability. A curve below the diagonal is overconfident."""
+    """Draw the observed against the stated probability. A curve below the diagonal is overconfident.
+
+    Args:
+        distribution: A regressor's or a classifier's prediction.
+        y: The true target of each row.
+        label: The curve's entry in a legend.
+    """
     stated, observed, _ = compute_calibration_curve(distribution, y)
     axes.plot([0, 1], [0, 1], color="0.6", linewidth=0.8)
     axes.plot(stated, observed, "o-", markersize=4, label=label)

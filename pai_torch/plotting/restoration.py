@@ -38,12 +38,14 @@ def compute_pixel_std(std: Tensor) -> Tensor:
 
 
 def plot_image(axes: Axes, pixels: Tensor, title: str) -> None:
+    """Draw `pixels`, shaped (1 or 3, height, width) and clamped to [0, 1]."""
     axes.imshow(pixels.expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1).numpy())
     axes.set_title(title)
     axes.set_axis_off()
 
 
 def plot_std(axes: Axes, std: Tensor) -> None:
+    """Draw `std`, shaped (channel, height, width) and on the 0–1 scale, with a color bar in 8-bit levels."""
     image = axes.imshow(255 * compute_pixel_std(std).numpy(), cmap="magma", vmin=0)
     axes.figure.colorbar(image, cax=axes.inset_axes((1.04, 0.0, 0.06, 1.0)), label="levels of 255")
     axes.set_title("Standard deviation")
@@ -51,7 +53,14 @@ def plot_std(axes: Axes, std: Tensor) -> None:
 
 
 def plot_restoration(summary_axes: Sequence[Axes], sample_axes: Sequence[Axes], restoration: Restoration) -> None:
-    """Draw the original (where the task hid a box), the input, the result and the std, then one sample on each axes."""
+    """Draw the area of `select_zoom_area` in the input, the result and the samples. The hole is magenta.
+
+    Args:
+        summary_axes: Up to four are used, in order: the original (where the task hid a box), the input, the result, the
+            mean of the samples (where there is no original), and their standard deviation.
+        sample_axes: Each shows one sample.
+        restoration: The result of `restore_image`.
+    """
     task, area = restoration.task, select_zoom_area(restoration)
     samples, observed = restoration.samples[..., *area], task.observation.pixels
     factor = task.output_size[0] // observed.shape[1]

@@ -1,5 +1,7 @@
 """The figures of the commands `fit`, `predict` and `compare`."""
 
+__lazy_modules__ = ["pai_torch.models.tables.comparison"]
+
 from collections.abc import Mapping
 
 import numpy as np
@@ -29,7 +31,13 @@ _MAX_NUM_ROWS = 1000
 
 
 def build_fit_figure(model: TableModel, frame: pd.DataFrame, parser: ColumnParser) -> Figure:
-    """Draw a sample of the training rows, a linear model's weights, and the function along its main feature."""
+    """Return a figure of up to 1,000 training rows, a linear model's weights, and the function of the main features.
+
+    Args:
+        model: A fitted model.
+        frame: Its training table.
+        parser: The parser of the cells of `frame`.
+    """
     targets, has_target = model.parse_targets(frame, parser)
     rows = np.random.default_rng(0).permutation(len(targets))[:_MAX_NUM_ROWS]
     frame, targets, estimator = frame.iloc[np.flatnonzero(has_target)[rows]], targets[rows], model.estimator
@@ -55,6 +63,7 @@ def build_fit_figure(model: TableModel, frame: pd.DataFrame, parser: ColumnParse
 
 
 def build_prediction_figure(distribution: Predictive, target: str) -> Figure:
+    """Return each row's interval, or a classifier's `plot_uncertainties`, titled with the column name `target`."""
     figure, (axes,) = _create_figure(1)
     if isinstance(distribution, ClassPredictive):
         plot_uncertainties(axes, distribution)
@@ -65,6 +74,7 @@ def build_prediction_figure(distribution: Predictive, target: str) -> Figure:
 
 
 def build_comparison_figure(results: Mapping[str, CrossValidation], target: str) -> Figure:
+    """Return the NLL and the calibration of each named model, and the held-out predictions of the best one."""
     figure, panels = _create_figure(3)
     figure.suptitle(f"{target}: cross-validation", parse_math=False)
     for index, (name, result) in enumerate(results.items()):

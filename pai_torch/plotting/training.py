@@ -19,6 +19,7 @@ def plot_losses(axes: Axes, losses: Sequence[float]) -> None:
 
 
 def build_loss_figure(losses: Sequence[float]) -> Figure:
+    """Return a figure of `plot_losses`, as `pai-torch train-prior` writes it."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     plot_losses(figure.subplots(), losses)
     return figure

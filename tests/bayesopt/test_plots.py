@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from matplotlib.figure import Figure
 
 from pai_torch.bayesopt import BayesianOptimizer, CategoricalParameter, FloatParameter, OutcomeConstraint, minimize
@@ -27,6 +28,20 @@ def test_surrogate_follows_the_objective_and_acquisition_peaks_at_the_suggestion
     x, estimates = get_line(axes[0], "Estimate").T
     assert np.median(np.abs(estimates - np.sin(6 * x))) < 0.1
     assert abs(x[axes[1].lines[0].get_ydata().argmax()] - optimizer.ask().params["x"]) < 0.01
+
+
+@pytest.mark.parametrize(("direction", "sign", "side"), [("minimize", 1, "above"), ("maximize", -1, "below")])
+def test_surrogate_axis_fits_the_good_trials_and_marks_the_outlier(direction, sign, side):
+    space = LINE | {"kind": CategoricalParameter(["good", "bad"])}
+    optimizer, axes = BayesianOptimizer(space, direction, noisy=False, seed=0), Figure().gca()
+    good_values = sign * (0.02 + (np.linspace(0.3, 0.7, 9) - 0.5) ** 2)
+    for x, value in zip(np.linspace(0.3, 0.7, 9), good_values, strict=True):
+        optimizer.add_trial({"x": x, "kind": "good"}, value)
+    optimizer.add_trial({"x": 0.525, "kind": "bad"}, sign * 50)
+    optimization.plot_surrogate(axes, optimizer, "x")
+    bottom, top = axes.get_ylim()
+    assert bottom < good_values.min() < good_values.max() < top < bottom + 1
+    assert get_line(axes, f"Trials {side} the range").tolist() == [[0.525, top if sign > 0 else bottom]]
 
 
 def test_slice_has_its_parameters_on_the_right_axes():

@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from matplotlib.figure import Figure
 
 from pai_torch import load_model
+from pai_torch.plotting.agents import plot_learning_curve
+from pai_torch.rl import Episodes
 
 OWN_ENVIRONMENT = """
 import gymnasium
@@ -34,6 +37,12 @@ def test_own_environment_is_learned_and_the_saved_agent_acts(run_main, tmp_path,
     assert load_model(summary["output"]).select_action(0, explore=False) == 2
     assert (tmp_path / summary["figure"]).exists()
     assert "--force" in run_main(command)[2]
+
+
+def test_moving_mean_averages_the_available_episodes_at_each_end():
+    axes = Figure().gca()
+    plot_learning_curve(axes, Episodes(returns=list(range(40)), lengths=[2] * 40))
+    assert axes.lines[1].get_xydata()[[0, 1, -1]].tolist() == [[2, 0.5], [4, 1], [80, 38.5]]
 
 
 @pytest.mark.parametrize(

@@ -27,10 +27,12 @@ class Row(NamedTuple):
 
     @property
     def num_filled(self) -> int:
+        """The number of cells that are not empty."""
         return len(self.cells) - self.cells.count("")
 
     @property
     def has_values(self) -> bool:
+        """Whether a cell is a number or a date."""
         return any(map(is_value, self.cells))
 
 
@@ -45,6 +47,7 @@ class Header:
 
     @cached_property
     def last_position(self) -> int:
+        """The cell position of the last named column."""
         return max(self.names)
 
     def select_cells(self, row_number: int, cells: Sequence[Any]) -> Sequence[Any]:

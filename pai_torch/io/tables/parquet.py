@@ -1,5 +1,7 @@
 """Read Parquet files."""
 
+__lazy_modules__ = ["pyarrow.parquet"]
+
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -21,6 +21,7 @@ class TextEditor:
         self._lines = io.StringIO(content.decode(self._encoding), newline="").readlines()
 
     def fill_cells(self, row_number: int, cells: Mapping[int, Any]) -> None:
+        """Replace `cells` in the record that starts at the 1-based line `row_number`."""
         start, stop = row_number - 1, self._find_record_end(row_number)
         record = "".join(self._lines[start:stop])
         text, delimiter = record.rstrip("\r\n"), re.escape(self._reader.delimiter)
@@ -44,6 +45,7 @@ class TextEditor:
         ]
 
     def serialize(self) -> bytes:
+        """Return the edited file, in its original encoding."""
         return "".join(self._lines).encode(self._encoding)
 
     def _find_record_end(self, row_number: int) -> int:

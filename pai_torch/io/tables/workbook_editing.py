@@ -32,6 +32,7 @@ class WorkbookEditor:
             raise InputError("its cells have no references; save it again with Excel or LibreOffice")
 
     def fill_cells(self, row_number: int, cells: Mapping[int, Any], *, is_new_row: bool = False) -> None:
+        """Set `cells` in a 1-based row. A formula, or with `is_new_row` any value, there is an `InputError`."""
         row = self._get_child(self._data, "row", str(row_number))
         if row.hasAttribute("spans"):
             row.removeAttribute("spans")
@@ -61,6 +62,7 @@ class WorkbookEditor:
             dimension.parentNode.removeChild(dimension)
 
     def serialize(self) -> bytes:
+        """Return the edited workbook, marked for recalculation when it is opened."""
         for settings in _find_all(self._workbook, "calcPr"):
             settings.setAttribute("fullCalcOnLoad", "1")
         parts, output = {self._sheet_path: self._sheet, "xl/workbook.xml": self._workbook}, io.BytesIO()

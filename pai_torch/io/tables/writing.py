@@ -1,5 +1,7 @@
 """Stream frames to a CSV, TSV, Excel or Parquet file."""
 
+__lazy_modules__ = ["pyarrow.parquet"]
+
 import datetime
 import math
 import os
