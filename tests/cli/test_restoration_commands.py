@@ -171,6 +171,16 @@ def test_outputs_keep_alpha_and_the_icc_profile(run_command, command_line, facto
             np.testing.assert_allclose(np.array(output.getchannel("A"), dtype=int), expected, atol=1)
 
 
+@pytest.mark.parametrize(("mode", "file_name"), [("P", "source.png"), ("CMYK", "source.tif")])
+def test_palette_and_cmyk_images_keep_their_colors(run_command, mode, file_name):
+    source = Image.open("image.png").convert(mode)
+    source.save(file_name)
+    run_command(f"inpaint --image {file_name} --mask mask.png --num-samples 0 --output-directory out --no-plot")
+    is_observed = ~np.array(Image.open("mask.png"))
+    restored, expected = np.array(Image.open("out/restored.png")), np.array(source.convert("RGB"))
+    assert np.array_equal(restored[is_observed], expected[is_observed])
+
+
 @pytest.mark.parametrize("num_channels", [1, 3])
 def test_outputs_keep_every_bit_of_16_bit_observed_pixels(run_command, num_channels):
     samples = np.random.default_rng(0).integers(0, 2**16, (16, 16, num_channels), dtype=np.uint16)

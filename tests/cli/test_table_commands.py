@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from PIL import Image
+from scipy import stats
 from sklearn.model_selection import KFold
 
 import pai_torch
@@ -89,6 +90,23 @@ def test_fit_reports_its_counts_and_draws_names_as_text(run_command, frame):
         assert (status, errors, summary["num_skipped_rows"], summary["num_imputed_cells"]) == (0, "", 1, 2)
         assert summary["ignored_columns"] == {"id": "an identifier"}
         assert np.array(Image.open(f"models/data-{model_type}.png")).std() > 10
+
+
+def test_text_summary_counts_skipped_rows_and_imputed_cells(run_command, frame):
+    frame.loc[0, "price"], frame.loc[1:2, "area"] = np.nan, np.nan
+    frame.to_csv("data.csv", index=False)
+    assert "Rows: 39. Skipped for a missing target: 1. Imputed cells: 2." in run_command(f"{FIT} --no-plot")[1]
+
+
+def test_intervals_follow_the_noise_of_each_level_of_a_text_column(run_main):
+    # Evenly spaced quantiles have almost exactly the stated standard deviation.
+    noise = stats.norm.ppf((np.arange(300) + 0.5) / 300)
+    frame = pd.DataFrame({"group": ["a", "b"] * 300, "y": np.outer(noise, [1, 5]).ravel()})
+    frame.sample(frac=1, random_state=0).to_csv("data.csv", index=False)
+    run_main("fit data.csv --target y --output model --no-plot")
+    run_main("predict model data.csv --output out.csv --no-plot")
+    predictions = pd.read_csv("out.csv").groupby("group").first()
+    np.testing.assert_allclose((predictions.y_upper - predictions.y_lower) / 2, [1.645, 8.224], rtol=0.1)
 
 
 @pytest.mark.parametrize("model_type", ["gp", "logistic"])
