@@ -4,6 +4,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import scipy.stats
@@ -280,6 +281,12 @@ def test_loader_is_read_once_for_a_prediction_and_its_rows_are_validated():
     images[70] = torch.nan
     with pytest.raises(InputError, match="NaN or infinity at row 70"):
         model.predict(dataset)
+
+
+def test_column_named_batch_size_is_a_feature():
+    (X, y), model = generate_linear_data(), DeepEnsembleRegressor(max_steps=10, random_state=0)
+    frame = pd.DataFrame(X, columns=["batch_size", "learning_rate"])
+    np.testing.assert_allclose(model.fit(frame, y).predict(frame), model.fit(X, y).predict(X), atol=1e-5)
 
 
 class TokenNetwork(nn.Module):

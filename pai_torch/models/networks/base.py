@@ -47,13 +47,16 @@ class NetworkEstimator(Estimator):
     Args:
         network: A `torch.nn.Module`, which is copied. Default: an MLP for a table, and a small CNN for images.
         pretrained: Keep the weights of `network` in every member, center the prior on them, and do not scale inputs.
-        hidden_sizes: Of the default MLP.
+        hidden_sizes: Of the default MLP. Default: (64, 64), or (32, 32) for a Bayesian neural network.
         validation_fraction: The rows held out for early stopping and calibration, and trained on last. Default: 0.15,
             from 10 to 4,096 rows. 0 turns both off.
         max_steps: Default: 20,000, or 2,000 with no validation.
         batch_size: Default: a loader's, or 64 to 512 by the row count.
         learning_rate: Default: 0.01 for the MLP, 0.002 for others, and 0.0002 if `pretrained`.
         checkpoint_path: Written every 10 seconds, resumed from if it exists, and deleted when `fit` ends.
+        show_progress: Whether to show a progress bar on a terminal.
+        random_state: Repeats a result, and leaves the global generators unchanged.
+        device: "auto", "cpu" or "cuda". Fitted attributes and results are on the CPU.
 
     Attributes:
         converged_: False if early stopping did not end the training, or if chains disagree.
@@ -78,23 +81,27 @@ class NetworkEstimator(Estimator):
     _DEFAULT_HIDDEN_SIZES: ClassVar[tuple[int, ...]] = (64, 64)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """`X` is a table, an array with more axes, or a `DataLoader` or `Dataset` of (inputs, targets)."""
+        """Train on `X`, which is a table, an array with more axes, or a `DataLoader` or `Dataset`.
+
+        `y` has one target for each row. Without it, the loader or data set must yield (inputs, targets).
+        """
         self._check_parameters()
         # A fit that fails leaves an unfitted model, never a mixture of two fits.
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
-        scanned = None
+        inputs, loader_digest, loader_batch_size = X, "", X.batch_size if isinstance(X, DataLoader) else None
         if isinstance(X, DataLoader | Dataset):
             scanned = scan_loader(X, needs_digest=bool(self.checkpoint_path))
-        inputs = scanned.inputs if scanned else X
+            inputs, loader_digest, self.row_shape_ = scanned.inputs, scanned.digest, list(scanned.row_shape)
+            y = scanned.targets if y is None else y
         if not isinstance(inputs, LoaderInputs):
             inputs = self._convert_inputs(inputs, reset=True)
-        self.row_shape_ = list(scanned.row_shape if scanned else inputs.shape[1:])
-        targets = self._prepare_targets(scanned.targets if scanned and y is None else y, inputs)
-        checkpoint = self._open_checkpoint(inputs, targets, scanned.digest if scanned else "")
+            self.row_shape_ = list(inputs.shape[1:])
+        targets = self._prepare_targets(y, inputs)
+        checkpoint = self._open_checkpoint(inputs, targets, loader_digest)
         seed = checkpoint.load_stage("seed", lambda: int(torch.randint(2**62, (), generator=self._create_generator())))
         with checkpoint.guard_run(), seed_global_generators(seed), torch.no_grad():
-            fit = self._prepare_fit(inputs, targets, getattr(X, "batch_size", None), seed, checkpoint)
+            fit = self._prepare_fit(inputs, targets, loader_batch_size, seed, checkpoint)
             posterior, self.calibration_ = self._fit_posterior(fit)
         self._posterior, self.history_ = posterior.move_to(torch.device("cpu")), fit.report.pop("history")
         self._residual: SupportResidual | None = None
@@ -120,6 +127,7 @@ class NetworkEstimator(Estimator):
         return NetworkProgram(self._network, self._likelihood, *self._build_prior(), self._encode, self._posterior)
 
     def get_summary(self) -> dict[str, Any]:
+        """Return the main facts of the fit as JSON values."""
         check_is_fitted(self)
         description = f"{self._describe_family()}, {self._network.size:,} weights"
         return {"description": description, "converged": self.converged_, **self.report_}
