@@ -27,7 +27,11 @@ def resolve_bounds(lower: float | None, upper: float | None, description: str) -
 
 @dataclass(frozen=True)
 class LinearConstraint:
-    """Σ coefficient × parameter is at least `lower`, at most `upper`, or exactly `equals`."""
+    """Σ coefficient × parameter is at least `lower`, at most `upper`, or exactly `equals`, in every suggestion.
+
+    Args:
+        coefficients: By the name of a float or an integer parameter. They apply to its value, also on a log scale.
+    """
 
     coefficients: Mapping[str, float]
     _: KW_ONLY
@@ -39,6 +43,7 @@ class LinearConstraint:
         return f"the linear constraint on {self.coefficients}"
 
     def get_bounds(self) -> tuple[float, float]:
+        """Return the lower and the upper bound of the sum. A missing bound is infinite."""
         if self.equals is None:
             return resolve_bounds(self.lower, self.upper, str(self))
         if (self.lower, self.upper) != (None, None):

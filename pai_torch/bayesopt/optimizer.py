@@ -56,8 +56,11 @@ class BayesianOptimizer:
         acquisition: "log_ei", "log_nei", "ucb", "pi" or "thompson". "auto" is "log_nei" with noise and "log_ei"
             without, and the expected hypervolume improvement for several objectives.
         noisy: Whether a repeated trial can give another result. None infers it.
-        num_initial_trials: The size of the space-filling design. Earlier data count toward it.
+        num_initial_trials: The size of the space-filling design. Earlier data count toward it. Default: 4 plus the
+            number of parameters.
         reference_point: The worst useful value of each of several objectives.
+        seed: Repeats the suggestions for the same results, and leaves the global generators unchanged.
+        device: Of the GPs: "auto", "cpu" or "cuda".
     """
 
     def __init__(
@@ -175,6 +178,7 @@ class BayesianOptimizer:
         return self._append([self.space.encode(params)], [self.outcomes.parse_result(result)])[0]
 
     def add_pending_trial(self, params: Mapping[str, Any]) -> Trial:
+        """Record a setting that `ask` did not suggest, and whose result `tell` will give."""
         return self._append([self.space.encode(params)], [None])[0]
 
     def add_trials(self, data: pd.DataFrame | Iterable[Mapping[str, Any]]) -> list[Trial]:
@@ -191,14 +195,17 @@ class BayesianOptimizer:
 
     @property
     def trials(self) -> list[Trial]:
+        """All trials, in the order of their numbers."""
         return [self._build_trial(number) for number in range(len(self._rows))]
 
     @property
     def best_params(self) -> Params:
+        """The setting of the trial that `recommend` returns."""
         return self.recommend().params
 
     @property
     def best_value(self) -> float:
+        """The objective at `best_params`: the observation, or the posterior's estimate if it is noisy."""
         return self.recommend().value
 
     @property

@@ -22,7 +22,11 @@ _MAX_NUM_OBJECTIVES = 4
 
 @dataclass(frozen=True)
 class OutcomeConstraint:
-    """A trial is feasible if its outcome `name` is from `lower` to `upper`, inclusive."""
+    """A trial is feasible if its outcome `name` is from `lower` to `upper`, inclusive. One bound may be None.
+
+    The outcome is an objective, or another value that each trial reports. A GP models it, so a suggestion can
+    turn out to be infeasible.
+    """
 
     name: str
     _: KW_ONLY

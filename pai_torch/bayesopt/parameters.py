@@ -22,7 +22,12 @@ def is_finite_number(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class FloatParameter:
-    """A number from `low` to `high`, inclusive. With `step`, suggestions are `low` plus a multiple of it."""
+    """A number from `low` to `high`, inclusive.
+
+    Args:
+        log: Whether to search on a logarithmic scale, for which `low` must be positive.
+        step: Suggestions are `low` plus a multiple of it. A recorded trial may lie between two steps.
+    """
 
     low: float
     high: float
@@ -63,7 +68,7 @@ class FloatParameter:
 
 @dataclass(frozen=True)
 class IntParameter(FloatParameter):
-    """An integer from `low` to `high`, inclusive."""
+    """An integer from `low` to `high`, inclusive. `log` and `step` are as in `FloatParameter`."""
 
     step: int = 1
 

@@ -18,7 +18,13 @@ class NoFeasibleTrialError(InputError):
 
 @dataclass(frozen=True)
 class Trial:
-    """One evaluation. `number` counts from 0. `outcomes` is empty unless the trial is completed."""
+    """One evaluation of the objective.
+
+    Attributes:
+        number: Its index in `BayesianOptimizer.trials`.
+        params: The value of each parameter, by name.
+        outcomes: The objectives and the constrained outcomes, by name. It is empty unless the trial is completed.
+    """
 
     number: int
     params: Params
@@ -42,4 +48,5 @@ class Recommendation:
 
     @property
     def params(self) -> Params:
+        """The setting of `trial`."""
         return self.trial.params

@@ -24,7 +24,10 @@ class BrownianKernel(Kernel):  # type: ignore[misc]
 
 
 class NonstationaryKernel(Kernel):  # type: ignore[misc]
-    """a(x) a(x′) k(w(x), w(x′)), for a warp w and an amplitude a = exp(`log_amplitude`)."""
+    """a(x) a(x′) k(w(x), w(x′)), for k = `base_kernel`, w = `warp` and an amplitude a = exp(`log_amplitude`).
+
+    It is the `kernel_` of a `GPRegressor` whose fit is nonstationary.
+    """
 
     def __init__(self, base_kernel: Kernel, warp: InputWarp, log_amplitude: LogScaleProfile) -> None:
         super().__init__()

@@ -41,8 +41,11 @@ class BayesianLinearRegression(Regressor):
             `prior_covariance`, the standardized features share the value that maximizes the marginal likelihood.
         prior_covariance: A positive semi-definite matrix. A stated prior applies to the features as given.
         noise_std: Default: the value that maximizes the marginal likelihood.
+        fit_intercept: If false, the intercept is 0.
         method: "exact" is the closed form. A method of `infer_posterior` samples `model_`, with the same scales, and
             predicts from the samples' mean and covariance.
+        random_state: Repeats a result, and leaves the global generators unchanged.
+        device: "auto", "cpu" or "cuda". Fitted attributes and results are on the CPU.
 
     Attributes:
         coef_, intercept_, coef_std_, coef_covariance_: The posterior of the weights.
@@ -74,6 +77,7 @@ class BayesianLinearRegression(Regressor):
         self.device = device
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to features `X` (row, feature) and targets `y` (row,)."""
         features, targets = self._validate_training_data(X, y)
         self._solve(LeastSquaresStatistics.from_rows(features, targets, self._get_device()))
         if self.method != "exact":
@@ -92,6 +96,7 @@ class BayesianLinearRegression(Regressor):
         return self
 
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
+        """Return the distribution of a new observation at each row of `X`, in the units of y."""
         features = self._validate_features(X)
         chunks = features.split(max(1, _NUM_CHUNK_VALUES // features.shape[1]))
         variances = torch.cat([self._compute_function_root(x).square().sum(1) for x in chunks])
@@ -100,12 +105,14 @@ class BayesianLinearRegression(Regressor):
 
     @property
     def coef_covariance_(self) -> NDArray[np.float64]:
+        """The posterior covariance of the weights, (feature, feature)."""
         check_is_fitted(self)
         root = self._apply_posterior_root(torch.eye(len(self.coef_), dtype=torch.float64))
         return (root @ root.T).numpy()
 
     @property
     def coef_std_(self) -> NDArray[np.float64]:
+        """The posterior standard deviation of each weight, (feature,)."""
         check_is_fitted(self)
         chunks = torch.arange(len(self.coef_)).split(256)
         unit_rows = (torch.nn.functional.one_hot(rows, len(self.coef_)).double() for rows in chunks)
@@ -133,6 +140,7 @@ class BayesianLinearRegression(Regressor):
         return model
 
     def get_summary(self) -> dict[str, Any]:
+        """Return the main facts of the fit as JSON values."""
         check_is_fitted(self)
         return {
             "description": f"Bayesian linear regression ({self.method})",

@@ -35,8 +35,11 @@ class BayesianLogisticRegression(Classifier):
     Args:
         prior_std: Of each weight, for the features as given. Default: the standardized features share the value that
             maximizes the evidence. The logit at the features' mean has the prior N(0, 5²).
+        fit_intercept: If false, the intercept is 0.
         method: "laplace" and "variational" fit a Gaussian by Newton's method, and "auto" takes the first for many rows
             and the second otherwise. The other methods of `infer_posterior` run `model_`.
+        random_state: Repeats a result, and leaves the global generators unchanged.
+        device: "auto", "cpu" or "cuda". Fitted attributes and results are on the CPU.
 
     Attributes:
         coef_, intercept_, coef_std_: Posterior moments, in scikit-learn's shapes.
@@ -61,6 +64,7 @@ class BayesianLogisticRegression(Classifier):
         self.device = device
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to features `X` (row, feature) and labels `y` (row,) of any type."""
         features, labels = self._validate_training_data(X, y)
         is_newton = self.method in ("auto", "laplace", "variational")
         if not (is_newton or self.method in METHODS):
@@ -101,18 +105,22 @@ class BayesianLogisticRegression(Classifier):
         return self
 
     def predict_distribution(self, X: Any) -> ClassPredictive:
+        """Return the class probabilities at each row of `X`, with their epistemic uncertainty."""
         return self._predict_in_chunks(self._validate_features(X), self._predict_chunk)
 
     @property
     def coef_(self) -> NDArray[np.float64]:
+        """The posterior mean of the weights: (1, feature) for two classes, and (class, feature) for more."""
         return self._get_coefficient_samples().mean(0).numpy()
 
     @property
     def coef_std_(self) -> NDArray[np.float64]:
+        """The posterior standard deviation of each of `coef_`."""
         return self._get_coefficient_samples().std(0).numpy()
 
     @property
     def intercept_(self) -> NDArray[np.float64]:
+        """The posterior mean of the intercepts, one for each row of `coef_`."""
         return -self.coef_ @ self.feature_center_.numpy() + self.weight_samples_[:, -1].mean(0).numpy()
 
     @property
@@ -123,6 +131,7 @@ class BayesianLogisticRegression(Classifier):
         )
 
     def get_summary(self) -> dict[str, Any]:
+        """Return the main facts of the fit as JSON values."""
         check_is_fitted(self)
         return {"description": f"Bayesian logistic regression ({self.method_})", "converged": self.converged_}
 

@@ -34,6 +34,8 @@ class PyroRegressor(Regressor):
             regression, with Student's t errors.
         method: A method of `infer_posterior`.
         num_samples: The posterior samples that predictions use.
+        random_state: Repeats a result, and leaves the global generators unchanged.
+        device: Where inference runs. "auto" is the CPU, where a program's own tensors usually are.
 
     Attributes:
         posterior_: The result of `infer_posterior`. A saved file has `samples_` and `converged_` of it.
@@ -57,6 +59,7 @@ class PyroRegressor(Regressor):
         self.device = device
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to features `X` (row, feature) and targets `y` (row,)."""
         features, targets = self._validate_training_data(X, y)
         check_count(self.num_samples, "num_samples", minimum=2)
         if not (self.program is None or callable(self.program)):
@@ -83,6 +86,7 @@ class PyroRegressor(Regressor):
         return self
 
     def predict_distribution(self, X: Any) -> PredictiveDistribution:
+        """Return the observed site's distribution at each row of `X`, as a mixture over the posterior samples."""
         features = self._validate_features(X)
         chunks = torch.arange(len(features)).split(_NUM_CHUNK_ROWS)
         return MergedPredictive([(rows, self._predict_chunk(features[rows])) for rows in chunks])
@@ -93,6 +97,7 @@ class PyroRegressor(Regressor):
         return self.program or RobustRegressionProgram(self._units)
 
     def get_summary(self) -> dict[str, Any]:
+        """Return the main facts of the fit as JSON values."""
         check_is_fitted(self)
         subject = "Robust linear regression" if self.program is None else f"The program {_get_name(self.program)}"
         return {"description": f"{subject} ({self.method_})", "converged": self.converged_}

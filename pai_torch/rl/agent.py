@@ -17,7 +17,14 @@ _MAX_NUM_OBSERVATION_VALUES = 4096
 
 @dataclass(eq=False)
 class Agent(Learner, ABC):
-    """Call `start_episode` after each reset, and then `select_action` and `update` at each step."""
+    """The base class of an agent on Gymnasium's spaces, which `train_agent` and `evaluate_agent` run.
+
+    In a loop of your own, call `start_episode` after each reset, and then `select_action` and `update` at each step.
+
+    Args:
+        observation_space, action_space: Those of the environment.
+        seed: Of the agent's private generator.
+    """
 
     observation_space: Space
     action_space: Space

@@ -32,14 +32,16 @@ class Bandit(Learner, ABC):
         self.moments = np.zeros((self.num_arms, 3))
 
     def select_action(self, context: Any = None) -> int:
-        """Return the index of an arm. A sample of a posterior is its quantile at a uniform probability."""
+        """Return the index of the arm to pull. Only `ContextualBandit` takes a `context`."""
         if self.strategy == "thompson":
+            # A sample of a posterior is its quantile at a uniform probability.
             probabilities = self._random.random(self.num_arms)
         else:
             probabilities = np.full(self.num_arms, 1 - 1 / (2 + self.moments[:, 0].sum()))
         return self._select_maximum(self._compute_quantiles(probabilities, context))
 
     def update(self, action: int, reward: float, context: Any = None) -> None:
+        """Record a reward of the arm `action`. Rewards may arrive late and in any order."""
         if not (isinstance(action, numbers.Integral) and 0 <= action < self.num_arms):
             raise InputError(f"action must be an integer from 0 to {self.num_arms - 1}, got {action!r}")
         self._observe(action, reward := convert_reward(reward), context)
@@ -69,7 +71,13 @@ class Bandit(Learner, ABC):
 
 @dataclass(eq=False)
 class BernoulliBandit(Bandit):
-    """Rewards of 0 or 1, with a Beta(`prior_successes`, `prior_failures`) prior on each arm."""
+    """A bandit whose rewards are 0 or 1.
+
+    Args:
+        num_arms: Actions are the integers from 0 to `num_arms` − 1.
+        strategy: "thompson" samples each arm's posterior. "ucb" takes its quantile 1 − 1/t after t rewards.
+        prior_successes, prior_failures: The parameters of each arm's Beta prior.
+    """
 
     prior_successes: float = 1.0
     prior_failures: float = 1.0
@@ -93,9 +101,13 @@ class BernoulliBandit(Bandit):
 
 @dataclass(eq=False)
 class GaussianBandit(Bandit):
-    """Real rewards in any units, with a flat prior on each arm's mean.
+    """A bandit with real rewards in any units, and a flat prior on each arm's mean.
 
-    With no `noise_std`, each arm has its own, whose prior counts as one reward with the variance of all rewards.
+    Args:
+        num_arms: Actions are the integers from 0 to `num_arms` − 1.
+        strategy: "thompson" samples each arm's posterior. "ucb" takes its quantile 1 − 1/t after t rewards.
+        noise_std: Of a reward. By default each arm has its own, whose prior counts as one reward with the variance of
+            all rewards.
     """
 
     noise_std: float | None = None

@@ -14,9 +14,17 @@ from pai_torch.rl.bandits import Bandit
 
 @dataclass(eq=False)
 class ContextualBandit(Bandit):
-    """`models` holds a `BayesianLinearRegression` for each arm. A scale left as None is learned.
+    """A bandit whose mean rewards are linear in a context, which is a vector of numbers of one size.
 
     Each arm is first tried until its rewards determine what the prior does not.
+
+    Args:
+        num_arms: Actions are the integers from 0 to `num_arms` − 1.
+        strategy: "thompson" samples each arm's posterior. "ucb" takes its quantile 1 − 1/t after t rewards.
+        prior_std, noise_std: As in `BayesianLinearRegression`. A scale left as None is learned.
+
+    Attributes:
+        models: A `BayesianLinearRegression` for each arm.
     """
 
     prior_std: float | None = None

@@ -30,10 +30,17 @@ class BootstrappedDQNAgent(NetworkAgent):
     An episode follows one member. Members learn from their own random subsets of the steps, so they disagree where
     the steps are few. ε-greedy DQN is `num_members=1, prior_scale=0, epsilon=0.1`.
 
+    Actions are Discrete. Observations are Discrete, or flatten to at most 4,096 values.
+
     Args:
         prior_scale: About the standard deviation of a value with no data, relative to s.
         num_random_steps: Taken before learning starts. They fix the scale of each observed value, and s: the size
             of their discounted return, and at least 1.
+        epsilon: The probability of a random action while exploring.
+        batch_size, update_interval: A gradient step on `batch_size` stored steps follows every `update_interval` steps.
+        hidden_sizes, learning_rate: Of each member's MLP, which Adam trains.
+        buffer_size: The latest steps that are kept for training.
+        device: "auto", "cpu" or "cuda".
     """
 
     num_members: int = 10
@@ -69,9 +76,11 @@ class BootstrappedDQNAgent(NetworkAgent):
         self.value_scale, self.max_reward = 1.0, 0.0
 
     def start_episode(self) -> None:
+        """Draw the member that the episode follows."""
         self._member = int(self._random.integers(self.num_members))
 
     def select_action(self, observation: Any, *, explore: bool = True) -> int:
+        """Return the best action under the episode's member or, without `explore`, under the members' mean."""
         members = slice(self._member, self._member + 1) if explore else slice(None)
         values = self._compute_values(
             self.tensors["weights"], self._encode(self._convert(observation))[None, None], members
@@ -86,6 +95,7 @@ class BootstrappedDQNAgent(NetworkAgent):
         return self.value_scale * self._compute_values(self.tensors["weights"], inputs)[:, 0].cpu().numpy()
 
     def update(self, observation: Any, action: Any, reward: float, next_observation: Any, terminated: bool) -> None:
+        """Learn from one step. `terminated` is false where only a time limit ended the episode."""
         reward = convert_reward(reward)
         is_used = (self._random.random(self.num_members) < _MASK_PROBABILITY) | (self.num_members == 1)
         self.buffer.add_step(

@@ -17,8 +17,13 @@ _DEFAULT_MAX_EPISODE_STEPS = 1000
 
 
 class RiverSwim(gymnasium.Env[int, int]):  # type: ignore[misc]
-    """A chain (Strehl and Littman, 2008). Action 0 moves left, for 0.005 at the start. Action 1 swims right against
-    the current, for 1 at the end. An episode is truncated after `horizon` steps."""
+    """A chain of `num_states` states (Strehl and Littman, 2008). An episode is truncated after `horizon` steps.
+
+    Action 0 moves left, for 0.005 at the start. Action 1 swims right against the current, for 1 at the end.
+
+    Attributes:
+        transitions, rewards: The true MDP, as `run_value_iteration` takes it.
+    """
 
     def __init__(self, num_states: int = 6, horizon: int = 20) -> None:
         check_count(num_states, "num_states", minimum=2)

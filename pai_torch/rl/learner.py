@@ -28,12 +28,15 @@ class Learner:
         self._random = np.random.default_rng(self.seed)
 
     def draw_seed(self) -> int:
+        """Return a seed from the private generator."""
         return int(self._random.integers(2**62))
 
     def export_parameters(self) -> dict[str, Any]:
+        """Return the constructor's arguments as JSON values."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def export_state(self) -> dict[str, Any]:
+        """Return what `save_model` stores."""
         learned = {name: getattr(self, name) for name in self._SAVED_ATTRIBUTES}
         return {"parameters": self.export_parameters(), "learned": learned, "random": self._random.bit_generator.state}
 
@@ -45,6 +48,7 @@ class Learner:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], user_objects: Mapping[str, Any]) -> Self:
+        """Invert `export_state`. `user_objects` are the keyword arguments of `load_model`."""
         learner = cls(**cls._import_parameters(state["parameters"], user_objects))
         learner.load_state(state)
         return learner

@@ -1,8 +1,4 @@
-"""Planning in a known, discounted Markov decision process.
-
-`transitions` is (state, action, next state), and `rewards` is (state, action). What a row of `transitions` lacks to a
-sum of 1 is the probability that the episode terminates.
-"""
+"""Planning in a known, discounted Markov decision process."""
 
 from dataclasses import dataclass
 
@@ -31,7 +27,16 @@ class MDPSolution:
 
 
 def run_value_iteration(transitions: ArrayLike, rewards: ArrayLike, discount: float) -> MDPSolution:
-    """Repeat Q ← R + γ P max Q, until the bound on the remaining change is 1e-10 of the largest value."""
+    """Repeat Q ← R + γ P max Q, until the bound on the remaining change is 1e-10 of the largest value.
+
+    Args:
+        transitions: Probabilities (state, action, next state). What a row lacks to a sum of 1 is termination.
+        rewards: Expected rewards (state, action).
+        discount: γ, at least 0 and below 1.
+
+    Returns:
+        The optimal `action_values` (state, action), `values` (state,) and `policy` (state,).
+    """
     probabilities, expected_rewards = _convert_mdp(transitions, rewards, discount)
     action_values = expected_rewards
     while True:
@@ -42,7 +47,10 @@ def run_value_iteration(transitions: ArrayLike, rewards: ArrayLike, discount: fl
 
 
 def run_policy_iteration(transitions: ArrayLike, rewards: ArrayLike, discount: float) -> MDPSolution:
-    """Solve for a policy's values and improve it, until no action is better by more than rounding error."""
+    """Solve for a policy's values and improve it, until no action is better by more than rounding error.
+
+    The arguments and the result are those of `run_value_iteration`.
+    """
     probabilities, expected_rewards = _convert_mdp(transitions, rewards, discount)
     states, policy = np.arange(len(expected_rewards)), expected_rewards.argmax(1)
     while True:

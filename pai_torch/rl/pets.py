@@ -29,12 +29,18 @@ _BATCH_SIZE, _NUM_FIT_STEPS, _NUM_FIRST_FIT_STEPS = 64, 250, 1000
 class PETSAgent(NetworkAgent):
     """Learns the dynamics, the reward and termination, and plans `horizon` steps ahead before each action.
 
-    Each candidate plan is simulated once by each member, with its noise.
+    Each candidate plan is simulated once by each member, with its noise. Observations are vectors. Actions are
+    Discrete, or a bounded Box of floats.
 
     Args:
+        num_candidates, num_iterations: Each action follows `num_iterations` rounds of the cross-entropy method, with
+            `num_candidates` plans in each.
         reward_function: The known reward, from tensors (..., size) of observations, actions and next observations.
-            A discrete action is one-hot.
+            They are float64 and on `device`, and a discrete action is one-hot. It returns the shape (...).
         num_random_steps: Taken before the first fit. The ensemble trains again after every `update_interval` steps.
+        hidden_sizes, learning_rate: Of each member's MLP, which Adam trains.
+        buffer_size: The latest steps that are kept for training.
+        device: "auto", "cpu" or "cuda".
     """
 
     num_members: int = 5
@@ -63,11 +69,13 @@ class PETSAgent(NetworkAgent):
         self.start_episode()
 
     def start_episode(self) -> None:
+        """Discard the last episode's plan."""
         self._plan = torch.zeros(
             self.horizon, spaces.flatdim(self.action_space), dtype=torch.float32, device=self._device
         )
 
     def select_action(self, observation: Any, *, explore: bool = True) -> Any:
+        """Return the first action of the best plan, or a random one before the first fit. `explore` has no effect."""
         state, generator = self._convert(observation), self._create_generator()
         if self.tensors:
             plan = self._planner.improve_plan(
@@ -82,6 +90,7 @@ class PETSAgent(NetworkAgent):
         return self._get_discrete_actions()[action.argmax()]
 
     def update(self, observation: Any, action: Any, reward: float, next_observation: Any, terminated: bool) -> None:
+        """Learn from one step. `terminated` is false where only a time limit ended the episode."""
         state = self._convert(observation)
         self.buffer.add_step(
             inputs=torch.cat([state, self._convert_action(action)]),

@@ -30,11 +30,12 @@ class Episodes:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
     @property
     def standard_error(self) -> float:
-        """That of `mean_return`, which one episode leaves unknown."""
+        """The standard error of `mean_return`. It is infinite for one episode."""
         return statistics.stdev(self.returns) / len(self.returns) ** 0.5 if len(self.returns) > 1 else math.inf
 
 
@@ -47,7 +48,9 @@ def train_agent(
     checkpoint_path: str | os.PathLike[str] | None = None,
     show_progress: bool = True,
 ) -> Episodes:
-    """Run `num_steps` steps. `seed` determines the resets; by default, it comes from the agent's generator.
+    """Train `agent` in place for `num_steps` steps, and return the episodes that ended.
+
+    `seed` determines the resets. By default, it comes from the agent's generator.
 
     `checkpoint_path` is written between episodes, every 10 seconds or more. A call with the same arguments resumes from
     it, with the result of an uninterrupted run, and deletes it at the end.

@@ -40,7 +40,16 @@ class _TabularAgent(Agent):
 
 @dataclass(eq=False, kw_only=True)
 class QLearningAgent(_TabularAgent):
-    """ε-greedy Q-learning. Its step size after n visits is (H + 1)/(H + n), for H = 1/(1 − `discount`) up to 10."""
+    """ε-greedy Q-learning, for Discrete actions, and observations that are Discrete or a Tuple of them.
+
+    Its step size after n visits is (H + 1)/(H + n), for H = 1/(1 − `discount`) up to 10.
+
+    Args:
+        epsilon: The probability of a random action while exploring.
+
+    Attributes:
+        action_values, counts: The estimates and the visits, (state, action).
+    """
 
     epsilon: float = 0.1
 
@@ -52,11 +61,13 @@ class QLearningAgent(_TabularAgent):
         self.action_values, self.counts = self._create_table(), self._create_table()
 
     def select_action(self, observation: Any, *, explore: bool = True) -> int:
+        """Return the action with the highest value or, with `explore` and probability `epsilon`, a random one."""
         values = self.action_values[self._convert_state(observation)]
         is_random = explore and self._random.random() < self.epsilon
         return self._actions[self._select_maximum(np.zeros_like(values) if is_random else values)]
 
     def update(self, observation: Any, action: Any, reward: float, next_observation: Any, terminated: bool) -> None:
+        """Learn from one step. `terminated` is false where only a time limit ended the episode."""
         pair, target = self._convert_step(observation, action, reward)
         if not terminated:
             target += self.discount * self.action_values[self._convert_state(next_observation)].max()
@@ -71,6 +82,7 @@ class PSRLAgent(_TabularAgent):
 
     The prior counts as one visit of each state and action. Its next state, or termination, is uniform, and its reward
     is normal, at the highest reward so far. Its standard deviation is the rewards' range, and at least `reward_scale`.
+    Actions are Discrete, and observations are Discrete or a Tuple of them.
 
     Attributes:
         transition_counts: (state, action, next state), with termination last.
@@ -90,10 +102,12 @@ class PSRLAgent(_TabularAgent):
         self.start_episode()
 
     def start_episode(self) -> None:
+        """Discard the last episode's sampled MDP."""
         self._sampled_values: np.ndarray | None = None
         self._num_steps = 0
 
     def select_action(self, observation: Any, *, explore: bool = True) -> int:
+        """Return the best action in the sampled MDP or, without `explore`, under `compute_action_values`."""
         state = self._convert_state(observation)
         if not explore:
             self._mean_values = self.compute_action_values() if self._mean_values is None else self._mean_values
@@ -105,6 +119,7 @@ class PSRLAgent(_TabularAgent):
         return self._actions[self._select_maximum(self._sampled_values[state])]
 
     def update(self, observation: Any, action: Any, reward: float, next_observation: Any, terminated: bool) -> None:
+        """Learn from one step. `terminated` is false where only a time limit ended the episode."""
         pair, reward = self._convert_step(observation, action, reward)
         self.transition_counts[pair][-1 if terminated else self._convert_state(next_observation)] += 1
         update_moments(self.reward_moments[pair], reward)

@@ -48,6 +48,8 @@ class GPClassifier(Classifier):
         kernel: Any GPyTorch kernel, which the classes share. Default: a constant plus `GPRegressor`'s default.
         fit_hyperparameters, standardize: As in `GPRegressor`.
         num_inducing_points: With more distinct rows than this, the GP is sparse.
+        random_state: Repeats a result, and leaves the global generators unchanged.
+        device: "auto", "cpu" or "cuda". Fitted attributes and results are on the CPU.
 
     Attributes:
         classes_, converged_, log_marginal_likelihood_: The last is summed over the functions.
@@ -73,6 +75,7 @@ class GPClassifier(Classifier):
         self.device = device
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fit to features `X` (row, feature) and labels `y` (row,) of any type."""
         features, labels = self._validate_training_data(X, y)
         check_count(self.num_inducing_points, "num_inducing_points")
         device, generator = self._get_device(), self._create_generator()
@@ -108,6 +111,7 @@ class GPClassifier(Classifier):
         return self
 
     def predict_distribution(self, X: Any) -> ClassPredictive:
+        """Return the class probabilities at each row of `X`, with their epistemic uncertainty."""
         features, device = self._validate_features(X), self._get_device()
         points = self.standardization_.transform_features(features).to(device)
         posteriors = [posterior.to(device) for posterior in self._posteriors]
@@ -124,6 +128,7 @@ class GPClassifier(Classifier):
         return VariationalModel(self._prior, self._posteriors)
 
     def get_summary(self) -> dict[str, Any]:
+        """Return the main facts of the fit as JSON values."""
         check_is_fitted(self)
         return {
             "description": f"GP classifier on {len(self._posteriors[0].points):,} inducing points",

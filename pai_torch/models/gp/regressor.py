@@ -45,8 +45,8 @@ class GPRegressor(Regressor):
 
     Args:
         kernel: Any GPyTorch kernel. Default: Matérn 5/2 with a length scale for each feature.
-        mean_function: A GPyTorch mean, or a function from a float64 tensor X to one value for each row, in the user's
-            units. Default: a constant, which is 0 if it is neither fitted nor standardized.
+        mean_function: A GPyTorch mean, or a function from a float64 CPU tensor X to one value for each row, in the
+            user's units. Default: a constant, which is 0 if it is neither fitted nor standardized.
         noise_std: The known noise, as one value or one for each training row. Default: learned.
         fit_hyperparameters: Whether to maximize the marginal likelihood, plus the log density of the kernel's priors.
         standardize: Whether the kernel applies to standardized X and y. "auto" is False for a kernel that states
@@ -58,9 +58,12 @@ class GPRegressor(Regressor):
             Student's t where the learned noise has outliers or a profile.
         method: "exact", "sparse" (variational), or "auto", which is exact up to 10,000 rows.
         num_inducing_points: The most that the sparse GP uses.
+        random_state: Repeats a result, and leaves the global generators unchanged.
+        device: "auto", "cpu" or "cuda". Fitted attributes and results are on the CPU.
 
     Attributes:
         method_, converged_, variance_inflation_, degrees_of_freedom_: What the fit did.
+        noise_std_: The root mean square of the noise over the training rows, in the units of y.
         log_marginal_likelihood_: In the user's units. For the sparse GP, a lower bound.
         kernel_, model_: The fitted kernel and the GPyTorch GP, both in the units of `standardization_`.
     """
@@ -103,7 +106,10 @@ class GPRegressor(Regressor):
         self.device = device
 
     def fit(self, X: Any, y: Any, noise_std: TensorLike | None = None) -> Self:
-        """Here, `noise_std` replaces the constructor's, and cross-validation splits it with the rows."""
+        """Fit to features `X` (row, feature) and targets `y` (row,).
+
+        `noise_std` replaces the constructor's, and cross-validation splits it with the rows.
+        """
         features, targets = self._validate_training_data(X, y)
         method, device, generator = self._select_method(len(features)), self._get_device(), self._create_generator()
         known_stds = _convert_noise_std(self.noise_std if noise_std is None else noise_std, len(features))
@@ -155,7 +161,10 @@ class GPRegressor(Regressor):
         return self
 
     def predict_distribution(self, X: Any, noise_std: TensorLike | None = None) -> PredictiveDistribution:
-        """`noise_std` is the new rows' known noise. After a fit with known noise, the default is `noise_std_`."""
+        """Return the distribution of a new observation at each row of `X`, in the units of y.
+
+        `noise_std` is the new rows' known noise. After a fit with known noise, the default is `noise_std_`.
+        """
         points = self._validate_features(X)
         known_stds = _convert_noise_std(noise_std, len(points))
         prior, posterior, points = self._move_to_device(points)
@@ -199,6 +208,7 @@ class GPRegressor(Regressor):
         return ExactModel(self._prior, self._observations)
 
     def get_summary(self) -> dict[str, Any]:
+        """Return the main facts of the fit as JSON values."""
         check_is_fitted(self)
         phrases = {
             "Exact GP": self.method_ == "exact",

@@ -120,18 +120,25 @@ class _BayesianNeuralNetwork(NetworkEstimator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class BayesianNeuralNetworkRegressor(_BayesianNeuralNetwork, NetworkRegressor):
-    """The mixture over `num_samples` weights from the posterior.
+    """The mixture of a network's Gaussians over the posterior of its weights, which have a Gaussian prior.
+
+    `NetworkEstimator` describes the other parameters.
 
     Args:
         method: "svi" (Bayes by backprop), "laplace", or `num_chains` chains of "hmc", "sgld" or "sghmc".
         prior_std: Of every weight and bias, for features and targets as given. With `noise_std` too, the model is fully
             stated, and no rows are held out by default. Default: √(2/fan-in), and wider in the first layer.
         kl_weight: For "svi". Default: the best of 1, 0.1 and 0.01 on the validation rows, and 1 without any.
-
-    `NetworkEstimator` and `NetworkRegressor` describe the other parameters.
+        num_samples: The posterior samples that predictions use. Each chain gives at least 8.
+        noise_std: The known noise, in the units of y. Default: a second output predicts it at each row, or it is a
+            learned constant if `network` has one output.
     """
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class BayesianNeuralNetworkClassifier(_BayesianNeuralNetwork, NetworkClassifier):
-    """The mean probabilities over the posterior. The parameters are those of `BayesianNeuralNetworkRegressor`."""
+    """The mean class probabilities of a network over the posterior of its weights, which have a Gaussian prior.
+
+    The parameters are those of `BayesianNeuralNetworkRegressor`, without `noise_std`. With a stated `prior_std`, no
+    rows are held out by default.
+    """

@@ -25,6 +25,7 @@ class _MCDropout(NetworkEstimator):
 
     @property
     def dropout_rate_(self) -> float:
+        """The rate that predictions use: `dropout_rate`, or the selected one."""
         return self.report_["dropout_rate"]
 
     def _fit_posterior(self, fit: NetworkFit) -> tuple[WeightPosterior, Calibration]:
@@ -55,15 +56,27 @@ class _MCDropout(NetworkEstimator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MCDropoutRegressor(_MCDropout, NetworkRegressor):
-    """The mixture over `num_samples` dropout masks. Validation rows choose the noise, and by default `dropout_rate`.
+    """The mixture of one network's Gaussians under dropout masks.
 
-    `NetworkEstimator` and `NetworkRegressor` describe the other parameters.
+    `NetworkEstimator` describes the other parameters.
+
+    Args:
+        dropout_rate: The probability that a unit is dropped. Default: the best of 0.01, 0.05 and 0.2 on the validation
+            rows, and 0.05 without any.
+        num_samples: The dropout masks. Each applies to all rows, and is the same in every prediction.
+        noise_std: The known noise, in the units of y. Default: a second output predicts it at each row, or it is a
+            learned constant if `network` has one output.
     """
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MCDropoutClassifier(_MCDropout, NetworkClassifier):
-    """The mean probabilities over `num_samples` dropout masks. By default, validation rows choose `dropout_rate`.
+    """The mean class probabilities of one network under dropout masks.
 
     `NetworkEstimator` describes the other parameters.
+
+    Args:
+        dropout_rate: The probability that a unit is dropped. Default: the best of 0.1, 0.25 and 0.4 on the validation
+            rows, and 0.25 without any.
+        num_samples: The dropout masks. Each applies to all rows, and is the same in every prediction.
     """

@@ -26,12 +26,23 @@ class _DeepEnsemble(NetworkEstimator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class DeepEnsembleRegressor(_DeepEnsemble, NetworkRegressor):
-    """The mixture of `num_members` networks that each predict a mean and a variance, and train as one batch.
+    """The mixture of networks that each predict a mean and a variance.
 
-    `NetworkEstimator` and `NetworkRegressor` describe the other parameters.
+    `NetworkEstimator` describes the other parameters.
+
+    Args:
+        num_members: The networks, each from its own initial weights. They train as one batch.
+        noise_std: The known noise, in the units of y. Default: a second output predicts it at each row, or it is a
+            learned constant if `network` has one output.
     """
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class DeepEnsembleClassifier(_DeepEnsemble, NetworkClassifier):
-    """The mean probabilities of `num_members` networks. `NetworkEstimator` describes the other parameters."""
+    """The mean class probabilities of several networks.
+
+    `NetworkEstimator` describes the other parameters.
+
+    Args:
+        num_members: The networks, each from its own initial weights. They train as one batch.
+    """

@@ -43,6 +43,7 @@ class TableModel:
     that training did not have, such as an unseen level, is averaged over the training values, which widens the result.
 
     Args:
+        estimator: Any regressor or classifier of `pai_torch.models`. `fit` fits it in place.
         ignored_columns: Not features. Empty columns and identifiers are left out too.
         text_columns: Categories, even if they hold numbers.
 
@@ -75,10 +76,11 @@ class TableModel:
 
     @property
     def feature_names_(self) -> list[str]:
+        """The name of each feature that the estimator sees, such as "city = Oslo"."""
         return [name for column in self.columns_ for name in column.feature_names]
 
     def fit(self, frame: pd.DataFrame, parser: ColumnParser | None = None) -> Self:
-        """Rows without a target are skipped. `parser` sets how text is read as numbers and dates."""
+        """Fit to the rows of `frame` that have a target. `parser` sets how text is read as numbers and dates."""
         parser = parser or ColumnParser()
         targets, has_target = self.parse_targets(frame, parser)
         columns, codes, ignored = self.fit_columns(frame[has_target], parser)
@@ -135,7 +137,7 @@ class TableModel:
     def predict_distribution(
         self, frame: pd.DataFrame, parser: ColumnParser | None = None, report: PredictionReport | None = None
     ) -> Predictive:
-        """Return a distribution for every row, in order."""
+        """Return a distribution for every row, in order. Missing cells and unseen levels are counted in `report`."""
         parser = parser or ColumnParser()
         codes = self._parse(frame, parser)
         if not len(codes):
