@@ -13,11 +13,11 @@ from torch import Tensor
 from pai_torch.core.errors import ConvergenceWarning, InputError
 from pai_torch.core.validation import TensorLike, check_count
 from pai_torch.filtering.arguments import convert_sequence
-from pai_torch.filtering.gradient import compute_first_order_log_likelihood
+from pai_torch.filtering.gradient import Likelihood, evaluate_likelihood
 from pai_torch.filtering.kalman import run_kalman_filter
 from pai_torch.filtering.model import LinearGaussianStateSpaceModel
 from pai_torch.filtering.parameters import ParameterSpace
-from pai_torch.filtering.search import LossSearch, compute_batch_size
+from pai_torch.filtering.search import ParameterSearch, compute_batch_size
 from pai_torch.filtering.structural import StructuralModel
 
 # Steps times squared state size. A gradient takes about 100 bytes for each.
@@ -52,7 +52,7 @@ def fit_state_space_model(
         times: The observations' times, for a `StructuralModel`.
         initial_parameters: Names that end in `_std` or `_variance` stay positive, those that end in `_covariance` stay
             positive semi-definite, and `autoregressive_coefficients` stay stationary.
-        max_num_iterations: Of each of up to six BFGS runs.
+        max_num_iterations: Of each of up to eight BFGS runs.
     """
     check_count(max_num_iterations, "max_num_iterations")
     y, values = convert_sequence(observations, "observations", None, allow_missing=True), dict(initial_parameters or {})
@@ -67,36 +67,39 @@ def fit_state_space_model(
         raise InputError("model must be a StructuralModel, or a function with initial_parameters and without times")
     space = ParameterSpace(values)
     first_model = build_model(**space.compute_values(space.origin))
-    _check_problem(first_model, y, controls, len(space.origin), device)
+    num_values = y.numel() * first_model.state_size**2
+    if num_values > MAX_NUM_FIT_VALUES:
+        raise InputError(
+            f"the count of observations times the squared state size is {num_values:,}, over the limit of "
+            f"{MAX_NUM_FIT_VALUES:,} for fitting; fit a part of the series"
+        )
+    _check_forecasts(first_model, y, controls, len(space.origin), device)
     series_axes = [1] * max(y.ndim - 2, len(first_model.batch_shape))
 
-    def compute_loss(position: Tensor) -> Tensor:
+    def compute_likelihood(position: Tensor) -> Likelihood:
         values = space.compute_values(position.view(len(position), *series_axes, -1) if position.ndim > 1 else position)
-        log_likelihoods = compute_first_order_log_likelihood(build_model(**values), y, controls, device)
-        return -log_likelihoods.reshape(*position.shape[:-1], -1).sum(-1).cpu()
+        return evaluate_likelihood(build_model(**values), y, controls, device)
 
     # A user's function, or initial values for each series, need not broadcast over a further axis.
     can_batch = isinstance(model, StructuralModel) and not initial_parameters
-    batch_size = compute_batch_size(y.numel() * first_model.state_size**2) if can_batch else 1
-    position, loss, converged = LossSearch(compute_loss, space, max_num_iterations, batch_size).find_minimum()
+    batch_size = compute_batch_size(num_values) if can_batch else 1
+    search = ParameterSearch(compute_likelihood, space, batch_size, max_num_iterations)
+    position, log_likelihood, converged = search.find_maximum()
     if not converged:
         message = "the likelihood's maximum was not reached; raise max_num_iterations, or change initial_parameters"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
-    parameters = space.compute_values(torch.from_numpy(position))
+    parameters = space.compute_values(position)
     fitted = None
     if isinstance(model, StructuralModel):
         fitted = model.replace_parameters(**{name: value.tolist() for name, value in parameters.items()})
-    return FitResult(build_model(**parameters), parameters, -loss, converged, fitted)
+    return FitResult(build_model(**parameters), parameters, log_likelihood, converged, fitted)
 
 
-def _check_problem(
+def _check_forecasts(
     model: LinearGaussianStateSpaceModel, y: Tensor, controls: TensorLike | None, num_parameters: int, device: Any
 ) -> None:
-    if (size := y.numel() * model.state_size**2) > MAX_NUM_FIT_VALUES:
-        raise InputError(
-            f"the count of observations times the squared state size is {size:,}, over the limit of "
-            f"{MAX_NUM_FIT_VALUES:,} for fitting; fit a part of the series"
-        )
+    if y.isfinite().sum() - model.state_size * y.shape[:-2].numel() >= num_parameters:
+        return
     num_forecasts = int(run_kalman_filter(model, y, controls, device=device).standardized_innovations.isfinite().sum())
     if num_forecasts < num_parameters:
         raise InputError(

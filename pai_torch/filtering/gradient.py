@@ -5,6 +5,8 @@ observation offset. Then ∂/∂Q = (r rᵀ − N) / 2 and ∂/∂R = (u uᵀ �
 stores no graph, and it has no second derivative.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -24,25 +26,35 @@ from pai_torch.filtering.system import (
 )
 
 
-def compute_first_order_log_likelihood(
+class Likelihood(NamedTuple):
+    """For each series: the log-likelihood, and the sum and the expected sum of the squared whitened innovations."""
+
+    log_likelihood: Tensor
+    squares: Tensor
+    num_forecasts: Tensor
+
+
+def evaluate_likelihood(
     model: LinearGaussianStateSpaceModel, observations: Tensor, controls: TensorLike | None, device: str | torch.device
-) -> Tensor:
-    """Return the value and the first derivative of `compute_log_likelihood`."""
+) -> Likelihood:
+    """The log-likelihood has the value and the first derivative of `compute_log_likelihood`."""
     system, layout = build_system(model, observations, controls, device)
     system, prior_root = augment_system(system)
     constants = detach_system(system)
     solution = solve_system(constants, Output.ADJOINTS if requires_gradient(system) else Output.INNOVATIONS)
     log_likelihood, posterior = integrate_likelihood(constants, solution, prior_root)
-    if solution.filtered is None or solution.adjoints is None:
-        return layout.restore(log_likelihood)
     # The gradient is quadratic in δ, so its expectation sums over the columns of δ's mean and root.
     mixing = torch.eye(system.initial_means.shape[-1]).to(log_likelihood).repeat(len(log_likelihood), 1, 1, 1)
     if posterior is not None:
         mixing[..., 1:, :] = torch.cat([posterior.mean, posterior.root], -1)
-    names = [name for name, x in system._asdict().items() if x is not None and x.requires_grad]
-    gradients = _compute_gradients(constants, solution.filtered, solution.adjoints, mixing, names)
-    linear_term = torch.stack([(getattr(system, name) * gradients[name]).sum((1, 2, 3)) for name in names]).sum(0)
-    return layout.restore(log_likelihood + (linear_term - linear_term.detach()))
+    if solution.filtered is not None and solution.adjoints is not None:
+        names = [name for name, x in system._asdict().items() if x is not None and x.requires_grad]
+        gradients = _compute_gradients(constants, solution.filtered, solution.adjoints, mixing, names)
+        linear_term = torch.stack([(getattr(system, x) * gradients[x]).sum((1, 2, 3)) for x in names]).sum(0)
+        log_likelihood = log_likelihood + (linear_term - linear_term.detach())
+    squares = (solution.innovations.flatten(1, 2) @ mixing[:, 0]).square().sum(1)
+    num_forecasts = system.is_observed.sum((1, 2, 3)) - squares[:, 1:].sum(1)
+    return Likelihood(*map(layout.restore, (log_likelihood, squares[:, 0], num_forecasts)))
 
 
 def _compute_gradients(

@@ -41,6 +41,12 @@ class ParameterSpace:
             for piece, (name, (shape, transform)) in zip(pieces, self._transforms.items(), strict=True)
         }
 
+    def multiply_stds(self, position: Tensor, factor: float) -> Tensor:
+        """Return the position at which each std, and the root of each variance, is `factor` times as large."""
+        result = position.clone()
+        result[self.scale_indices] = (factor * position[self.scale_indices].sinh()).asinh()
+        return result
+
     def compute_log_prior(self, position: Tensor) -> Tensor:
         """Half-Cauchy for a std, with three times its first value as the scale, and uniform for a correlation."""
         is_scale = torch.zeros_like(self.origin, dtype=torch.bool)

@@ -183,3 +183,15 @@ def test_distribution_samples_the_prior(sample_problem, condition_densely):
     assert_allclose(whitened @ whitened.T / 4000, np.eye(4), atol=4.5 * math.sqrt(2 / 4000))
     with pytest.raises(InputError, match="diffuse"):
         LinearGaussianStateSpaceModel(1, 1, 1, 1).build_distribution(3).sample()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fit_finds_the_higher_of_two_modes(seed):
+    """Either std can explain a cycle that the model lacks. The oracle is a grid over both."""
+    random, times = np.random.default_rng(seed), np.arange(400)
+    y = random.normal(0, 0.3, 400).cumsum() + 2 * np.sin(2 * np.pi * times / 7) + random.normal(0, 1, 400)
+    stds = torch.linspace(0.05, 2.5, 30)
+    grid = build_local_level().build_state_space_model(level_std=stds, observation_std=stds[:, None])
+    fit = fit_state_space_model(build_local_level(), y)
+    assert fit.converged
+    assert fit.log_likelihood >= compute_log_likelihood(grid, y).max()

@@ -21,7 +21,7 @@ from pai_torch.filtering import (
     sample_trajectories,
     solvers,
 )
-from pai_torch.filtering.gradient import compute_first_order_log_likelihood
+from pai_torch.filtering.gradient import evaluate_likelihood
 
 Model = LinearGaussianStateSpaceModel
 TREND = [[1.0, 1.0], [0.0, 1.0]]
@@ -282,7 +282,7 @@ def test_adjoint_gradients_match_autograd(solver, sample_problem, initial_scale,
     y = y + np.arange(num_series)[:, None, None]
     values = [torch.tensor(x, requires_grad=True) for x in (*arguments.values(), y, controls)]
     model, weights = Model(*values[:-2]), torch.arange(1.0, num_series + 1)
-    actual = compute_first_order_log_likelihood(model, *values[-2:], "cpu")
+    actual = evaluate_likelihood(model, *values[-2:], "cpu").log_likelihood
     expected = compute_log_likelihood(model, *values[-2:])
     assert_allclose(actual.detach(), expected.detach())
     gradients = (torch.autograd.grad((weights * x).sum(), values, retain_graph=True) for x in (actual, expected))
