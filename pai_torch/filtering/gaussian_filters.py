@@ -16,6 +16,7 @@ from pai_torch.core.validation import TensorLike
 from pai_torch.filtering.backward import compute_backward_kernel, scan_backward
 from pai_torch.filtering.factors import triangularize_root
 from pai_torch.filtering.nonlinear import NonlinearStateSpaceModel, NonlinearSystem
+from pai_torch.filtering.shooting import State, run_in_blocks
 from pai_torch.filtering.system import pad_columns
 
 type Function = Callable[[Tensor], Tensor]
@@ -106,33 +107,38 @@ def _transform_sigma_points(
     return values[:, :1] + shift, math.sqrt(weight) * offsets.mT, spread.mT
 
 
-@torch.no_grad()
-def _run_filter(system: NonlinearSystem, linearize: Linearizer, *, smooth: bool) -> NonlinearResult:
-    mean, root, size = system.initial_mean, system.initial_root, system.model.observation_size
-    updates, transitions = [], []
-    for step in range(system.num_steps):
+def _run_steps(
+    linearize: Linearizer, smooth: bool, system: NonlinearSystem, steps: range, state: State
+) -> tuple[State, list[Tensor]]:
+    (mean, root), size, records = state, system.model.observation_size, []
+    for step in steps:
         prediction, root, spread = linearize(partial(system.observe, step=step), system.wrap_observations, mean, root)
+        # The last step has no transition, and the smoother ignores these.
+        joint_roots = [root, root]
         top = torch.cat([spread.where(system.is_observed[:, step].mT, 0.0), system.observation_roots[:, step]], -1)
         factor = triangularize_root(torch.cat([top, pad_columns(root, top.shape[-1])], -2))
         whitened, log_density = system.whiten_residuals(prediction, factor[:, :size, :size], step)
-        if not log_density.isfinite().all():
+        if not math.isfinite(log_density.sum()):
             raise NonFiniteError(f"step {step} has a Jacobian that is not finite, or an observation with no variance")
         correction, root = whitened @ factor[:, size:, :size].mT, factor[:, size:, size:]
         mean = system.wrap_states(mean + correction)
-        updates.append((log_density, mean, root, correction))
+        record = log_density, mean, root, correction
         if step + 1 < system.num_steps:
-            mean, root, spread = linearize(partial(system.propagate, step=step), system.wrap_states, mean, root)
-            transitions += [(root, spread)] * smooth
-            root = triangularize_root(torch.cat([spread, system.transition_roots[:, step]], -1))
-    log_densities, means, roots, corrections = (torch.stack(x, 1) for x in zip(*updates, strict=True))
+            mean, *joint_roots = linearize(partial(system.propagate, step=step), system.wrap_states, mean, root)
+            root = triangularize_root(torch.cat([joint_roots[1], system.transition_roots[:, step]], -1))
+        records.append((*record, *joint_roots) if smooth else record)
+    return (mean, root), [torch.stack(x, 1) for x in zip(*records, strict=True)]
+
+
+@torch.no_grad()
+def _run_filter(system: NonlinearSystem, linearize: Linearizer, *, smooth: bool) -> NonlinearResult:
+    log_densities, means, roots, corrections, *joint_roots = run_in_blocks(
+        system, partial(_run_steps, linearize, smooth)
+    )
     results = [log_densities.sum((1, 2)), means[:, :, 0], roots @ roots.mT]
     if smooth:
-        gains, covariances = torch.zeros_like(roots), results[2].clone()
-        if transitions:
-            roots, spreads = (torch.stack(x, 1) for x in zip(*transitions, strict=True))
-            gains[:, :-1], covariances[:, :-1] = compute_backward_kernel(
-                roots, spreads, system.transition_roots[:, :-1]
-            )
+        gains, covariances = compute_backward_kernel(joint_roots[0], joint_roots[1], system.transition_roots)
+        gains[:, -1], covariances[:, -1] = 0.0, results[2][:, -1]
         shifts, covariances = scan_backward(gains, gains @ corrections.roll(-1, 1).mT, covariances)
         covariances.diagonal(0, -2, -1).clamp_(min=0)
         results += [system.wrap_states(results[1] + shifts[..., 0]), (covariances + covariances.mT) / 2]

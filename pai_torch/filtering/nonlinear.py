@@ -1,7 +1,9 @@
 """State-space models from a user's functions, with additive Gaussian noise."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -99,6 +101,14 @@ class NonlinearSystem:
             mask_covariance(tensors["observation_covariance"], self.is_observed.mT)
         )
 
+    def split_steps(self, num_blocks: int, length: int) -> Self:
+        """Return the system whose series are the first `num_blocks` blocks of `length` steps of each series."""
+        blocks = copy.copy(self)
+        for name in ("_observations", "is_observed", "_controls", "transition_roots", "observation_roots"):
+            if (values := getattr(self, name)) is not None:
+                setattr(blocks, name, values[:, : num_blocks * length].reshape(-1, length, *values.shape[2:]))
+        return blocks
+
     def propagate(self, states: Tensor, step: int) -> Tensor:
         controls = () if self._controls is None else (self._controls[:, step].expand(*states.shape[:2], -1),)
         return self._call("transition_function", self.model.state_size, step, states, *controls)
@@ -137,7 +147,7 @@ class NonlinearSystem:
         if not isinstance(values, Tensor) or values[0].numel() != size:
             actual = tuple(values.shape[1:]) if isinstance(values, Tensor) else type(values).__name__
             raise InputError(f"{name} must return a tensor of shape ({size},), got {actual}")
-        if not values.isfinite().all():
+        if not math.isfinite(values.detach().sum()):
             raise NonFiniteError(f"{name} returned NaN or infinity at step {step}")
         return values.double().reshape(*arguments[0].shape[:2], size)
 

@@ -17,6 +17,7 @@ from pai_torch.filtering import (
     run_unscented_filter,
     run_unscented_smoother,
 )
+from pai_torch.filtering.nonlinear import NonlinearSystem
 
 MOMENT_NAMES = "filtered_means", "filtered_covariances", "smoothed_means", "smoothed_covariances"
 
@@ -138,3 +139,27 @@ def test_invalid_model_is_explained(changes, error, message):
     arguments |= {"transition_function": torch.sin, "observation_function": torch.sin, "initial_mean": [0, 0]}
     with pytest.raises(error, match=message):
         run_particle_smoother(NonlinearStateSpaceModel(**arguments | changes), np.zeros((3, 2)))
+
+
+@pytest.mark.parametrize("run_smoother", [run_extended_smoother, run_unscented_smoother])
+@pytest.mark.parametrize("kind", ["forgetting", "constant", "restricted domain"])
+def test_blocks_equal_the_sequential_run(monkeypatch, run_smoother, kind):
+    random, batch_sizes = np.random.default_rng(0), set()
+    controls, level = random.normal(size=(2, 301, 1)), np.arange(301.0)
+    if kind == "forgetting":
+        functions, y = (lambda x, u: 0.5 * x.sin() + u, lambda x: x + 0.2 * x**3), controls + 0.1
+    elif kind == "constant":
+        functions, y = (lambda x, u: x + 0 * u, torch.tanh), 0.1 * controls
+    else:
+        # The root is defined near the true state, and not at the initial one.
+        functions = lambda x, u: x + 1 + 0 * (x - u + 5).sqrt(), lambda x: x
+        controls = y = np.tile(level[:, None], (2, 1, 1))
+    y = np.where(random.random(y.shape) < 0.1, np.nan, y) if kind != "restricted domain" else y
+    model = NonlinearStateSpaceModel(functions[0], 0.0 if kind == "constant" else 0.1, functions[1], 0.05, 0.0, 1.0)
+    observe = NonlinearSystem.observe
+    monkeypatch.setattr(NonlinearSystem, "observe", lambda s, x, step: batch_sizes.add(len(x)) or observe(s, x, step))
+    actual = run_smoother(model, y, controls)
+    assert batch_sizes == {2, 34}
+    monkeypatch.setattr("pai_torch.filtering.shooting._MIN_NUM_SWEEPS", math.inf)
+    for name, expected in vars(run_smoother(model, y, controls)).items():
+        assert_allclose(getattr(actual, name), expected, rtol=1e-7, atol=1e-8, err_msg=name)
