@@ -171,4 +171,6 @@ def test_function_samples_have_the_epistemic_variance(prototype):
 def test_cuda_agrees_with_the_cpu(prototype):
     X, y = generate_data(prototype)
     cpu, cuda = (get_moments(fit(clone(prototype).set_params(device=device), X, y), X) for device in ("cpu", "cuda"))
-    np.testing.assert_allclose(cuda, cpu, atol=0.1)
+    # The devices draw different random numbers, so models that sample differ as they do between seeds.
+    tolerance = 0.15 if hasattr(prototype, "num_samples") else 0.01
+    assert np.abs(cuda - cpu).mean() < tolerance
