@@ -26,7 +26,9 @@ def check_output_files(paths: Sequence[Path | None], input_paths: Sequence[Path 
         check_writable_directory(path.parent)
         if path.is_dir():
             raise InputError(f"{path} is a directory; choose another output path")
-        if path.exists() and any(map(path.samefile, inputs)):
+        # A figure has the format of an input directory's images.
+        candidates = [path, *path.resolve().parents] if path.suffix == ".png" else [path]
+        if path.exists() and any(x.samefile(source) for x in candidates for source in inputs):
             raise InputError(f"the output would replace the input {path}; choose another output path")
     # This error is last, since its advice would not resolve the others.
     if not force and (existing_path := next(filter(os.path.lexists, outputs), None)):
