@@ -28,7 +28,10 @@ autodoc_default_options = {
     "undoc-members": True,
     # Members that these classes or their bases define belong to other libraries.
     "inherited-members": "BaseEstimator, BaseException, Env, Kernel, Module, _MetadataRequester, tuple",
-    "exclude-members": "score, set_fit_request, set_partial_fit_request, set_predict_request, set_score_request",
+    "exclude-members": (
+        "export_state, from_state, score, set_fit_request, set_partial_fit_request, set_predict_request, "
+        "set_score_request"
+    ),
 }
 autodoc_inherit_docstrings = False
 autodoc_member_order = "groupwise"

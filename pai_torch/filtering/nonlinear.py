@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pai_torch.core.devices import get_float64_device, resolve_device
 from pai_torch.core.errors import InputError, NonFiniteError
-from pai_torch.core.validation import TensorLike
+from pai_torch.core.validation import TensorLike, check_positive
 from pai_torch.filtering.arguments import (
     align_steps,
     broadcast_batch_shapes,
@@ -53,8 +53,7 @@ class NonlinearStateSpaceModel:
         self.observation_size = self.observation_covariance.shape[-1]
         self.angular_states = _check_indices(angular_states, "angular_states", self.state_size)
         self.angular_observations = _check_indices(angular_observations, "angular_observations", self.observation_size)
-        if not 0 < angle_period < math.inf:
-            raise InputError(f"angle_period must be positive and finite, got {angle_period}")
+        check_positive(angle_period, "angle_period")
         self.angle_period = angle_period
 
 

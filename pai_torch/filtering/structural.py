@@ -1,6 +1,5 @@
 """Structural time series: sums of components, plus observation noise."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pai_torch.core.errors import InputError
-from pai_torch.core.validation import TensorLike, check_count, convert_to_float64
+from pai_torch.core.validation import TensorLike, check_count, check_positive, convert_to_float64
 from pai_torch.filtering.arguments import can_inspect_values, convert_array
 from pai_torch.filtering.components import BLOCK_BUILDERS, build_block_diagonal
 from pai_torch.filtering.model import LinearGaussianStateSpaceModel
@@ -144,8 +143,7 @@ def build_constant_velocity(num_dimensions: int = 2, acceleration_std: Parameter
 
 def build_seasonal(period: float, seasonal_std: Parameter = None, num_harmonics: int | None = None) -> StructuralModel:
     """A drifting cycle: one effect for each step, or `num_harmonics` sinusoids, which allow any period and times."""
-    if not 0 < period < math.inf:
-        raise InputError(f"period must be positive and finite, got {period}")
+    check_positive(period, "period")
     if num_harmonics is not None:
         check_count(num_harmonics, "num_harmonics")
     elif period % 1 or not 2 <= period <= _MAX_PERIOD_WITHOUT_HARMONICS:

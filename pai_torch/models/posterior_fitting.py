@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pai_torch.core.seeding import draw_seed
 from pai_torch.inference import Posterior, infer_posterior
 
 _BATCH_SIZE = 256
@@ -25,7 +26,7 @@ def infer_from_rows(
     generator: torch.Generator,
     device: torch.device,
 ) -> Posterior:
-    seed = int(torch.randint(2**62, (), generator=generator))
+    seed = draw_seed(generator)
     return infer_posterior(program, (features, targets), method=method, seed=seed, device=device, show_progress=False)
 
 

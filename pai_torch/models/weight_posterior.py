@@ -1,16 +1,20 @@
 """The closed form of linear regression with z ~ N(0, s² I), t = A z + N(0, σ² I), through the SVD of A."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.optimize
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+type Values = float | NDArray[np.float64]
 
 # The searched range of a variance, relative to the mean square of t.
 _MIN_LOG_RATIO, _MAX_LOG_RATIO = math.log(1e-32), math.log(1e8)
-_NUM_GRID_POINTS = 400
+# The last step is under 1e-7.
+_GRID_SIZES = 400, 101, 101, 101, 101
 
 
 @dataclass(frozen=True)
@@ -48,26 +52,27 @@ def solve_whitened_regression(
     mean_square = float(targets.square().sum()) / max(1, num_rows) or default_variance
     min_variance = mean_square * math.exp(_MIN_LOG_RATIO)
 
-    def compute_loss(prior: float, noise: float) -> float:
+    def compute_loss(prior: Values, noise: Values) -> Values:
         """Return −2 log p(t). A flat prior has density 1."""
-        loss = num_residuals * math.log(2 * math.pi * noise) + residual_sum / noise
-        if math.isinf(prior):
-            return loss + float(np.log(gains).sum())
-        variances = prior * gains + noise
-        return loss + float((np.log(2 * math.pi * variances) + energies / variances).sum())
+        loss = num_residuals * np.log(2 * math.pi * noise) + residual_sum / noise
+        if prior_variance == math.inf:
+            return loss + np.log(gains).sum()
+        variances = np.multiply.outer(prior, gains) + np.asarray(noise)[..., None]
+        return loss + (np.log(2 * math.pi * variances) + energies / variances).sum(-1)
 
-    def get_variances(log_ratio: float) -> tuple[float, float]:
+    def get_variances(log_ratio: Values) -> tuple[Values, Values]:
         """Map the searched value to (s², σ²). If both are free, it is log s²/σ², and σ² has a closed form."""
-        ratio = math.exp(log_ratio)
+        ratio = np.exp(log_ratio)
         if prior_variance is not None:
             return prior_variance, ratio * mean_square
         if noise_variance is not None:
-            return max(ratio * mean_square, noise_variance / max(1, num_rows)) * num_rows / gains.sum(), noise_variance
+            signal = np.maximum(ratio * mean_square, noise_variance / max(1, num_rows))
+            return signal * num_rows / gains.sum(), noise_variance
         # The signal's variance is at least that of a mean of the rows: at zero, the weights would be called certain.
         # Without residuals the two variances are barely identified, and the noise keeps a share of 1/num_rows.
-        noise_share = min(max(ratio, 0.0 if num_residuals else 1 / num_rows), num_rows)
-        ratio = num_rows / gains.sum() / noise_share
-        noise = max(min_variance, (float((energies / (1 + ratio * gains)).sum()) + residual_sum) / num_rows)
+        ratio = num_rows / gains.sum() / np.clip(ratio, 0.0 if num_residuals else 1 / num_rows, num_rows)
+        squares = (energies / (1 + np.multiply.outer(ratio, gains))).sum(-1) + residual_sum
+        noise = np.maximum(min_variance, squares / num_rows)
         return ratio * noise, noise
 
     if prior_variance is not None and noise_variance is not None:
@@ -76,14 +81,18 @@ def solve_whitened_regression(
         prior = prior_variance or mean_square
         noise = noise_variance or (max(min_variance, residual_sum / num_residuals) if num_residuals else mean_square)
     else:
-        grid = np.linspace(_MIN_LOG_RATIO, _MAX_LOG_RATIO, _NUM_GRID_POINTS)
-        start, step = min(grid[::-1], key=lambda x: compute_loss(*get_variances(x))), grid[1] - grid[0]
-        search = scipy.optimize.minimize_scalar(
-            lambda x: compute_loss(*get_variances(start + x)), bounds=(-step, step), options={"xatol": 1e-9}
-        )
-        prior, noise = map(float, get_variances(start + search.x))
+        prior, noise = map(float, get_variances(_minimize_on_grids(lambda x: compute_loss(*get_variances(x)))))
 
     variances = noise / (singular_values.square() + noise / prior)
     mean = basis @ (variances * singular_values * projections / noise)
     finite_prior = mean_square if math.isinf(prior) else prior
-    return WhitenedPosterior(mean, basis, variances, finite_prior, noise, -0.5 * compute_loss(prior, noise))
+    return WhitenedPosterior(mean, basis, variances, finite_prior, noise, -0.5 * float(compute_loss(prior, noise)))
+
+
+def _minimize_on_grids(compute_losses: Callable[[Values], Values]) -> float:
+    """Return the best point of a global grid, after each refinement around it. Ties go to the larger value."""
+    center, radius = (_MAX_LOG_RATIO + _MIN_LOG_RATIO) / 2, (_MAX_LOG_RATIO - _MIN_LOG_RATIO) / 2
+    for size in _GRID_SIZES:
+        grid, step = np.linspace(center + radius, center - radius, size, retstep=True)
+        center, radius = float(grid[np.argmin(compute_losses(grid))]), -float(step)
+    return center

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pai_torch.core.errors import InputError
-from pai_torch.core.seeding import seed_global_generators
+from pai_torch.core.seeding import draw_seed, seed_global_generators
 from pai_torch.nn.base import ForwardOptions, Network
 
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
@@ -160,7 +160,7 @@ class ModuleNetwork(Network):
         for _ in range(num_members - 1):
             module = copy.deepcopy(self.module).cpu()
             layers = [x for x in module.modules() if any(p.requires_grad for p in x.parameters(recurse=False))]
-            with seed_global_generators(int(torch.randint(2**62, (), generator=generator))):
+            with seed_global_generators(draw_seed(generator)):
                 for layer in layers[-1:] if self._is_pretrained else layers:
                     _renew_parameters(layer)
             members.append(_flatten([module.get_parameter(name) for name in self._names]))

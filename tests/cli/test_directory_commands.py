@@ -242,7 +242,7 @@ def test_corrupt_checkpoint_is_refused(run_command, monkeypatch):
     [
         (f"{TRAIN} --size 12", "size must be a multiple of 8"),
         (f"{TRAIN} --prior prior", "size cannot be combined with prior"),
-        (f"{TRAIN} --learning-rate nan", "learning_rate must be finite"),
+        (f"{TRAIN} --learning-rate nan", "learning_rate must be one positive number"),
         (f"{TRAIN} --output-directory prior", "exists; pass --force"),
         (f"{TRAIN} --output-directory images --force", "would replace the input"),
         (f"{TRAIN} --output-directory images/a.jpg", "not a writable directory"),

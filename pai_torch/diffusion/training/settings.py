@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from pai_torch.core.errors import InputError
-from pai_torch.core.validation import check_count, check_seed
+from pai_torch.core.validation import check_count, check_positive, check_seed
 from pai_torch.io.images import MAX_NUM_PIXELS
 
 _NETWORK_DEFAULTS = {"size": 32, "num_base_channels": 64, "num_residual_blocks": 2, "dropout": 0.1}
@@ -63,8 +63,8 @@ class TrainingSettings:
         for name in ("dropout", "ema_decay"):
             if not 0 <= (value := getattr(self, name) or 0) < 1:
                 raise InputError(f"{name} must be in [0, 1), got {value}")
-        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
-            raise InputError(f"learning_rate must be finite and positive, got {self.learning_rate}")
+        if self.learning_rate is not None:
+            check_positive(self.learning_rate, "learning_rate")
         if not 0.05 <= self.min_crop_fraction <= 1:
             raise InputError(f"min_crop_fraction must be in [0.05, 1], got {self.min_crop_fraction}")
         if (self.size or 0) > self.min_crop_fraction * math.sqrt(MAX_NUM_PIXELS):

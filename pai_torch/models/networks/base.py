@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from pai_torch.core.errors import ConvergenceWarning, InputError, NonFiniteError
-from pai_torch.core.seeding import seed_global_generators
+from pai_torch.core.seeding import draw_seed, seed_global_generators
 from pai_torch.core.validation import check_count, check_positive
 from pai_torch.models.base import Estimator, RandomState
 from pai_torch.models.networks.architecture import Architecture, has_embedding
@@ -99,7 +99,7 @@ class NetworkEstimator(Estimator):
             self.row_shape_ = list(inputs.shape[1:])
         targets = self._prepare_targets(y, inputs)
         checkpoint = self._open_checkpoint(inputs, targets, loader_digest)
-        seed = checkpoint.load_stage("seed", lambda: int(torch.randint(2**62, (), generator=self._create_generator())))
+        seed = checkpoint.load_stage("seed", lambda: draw_seed(self._create_generator()))
         with checkpoint.guard_run(), seed_global_generators(seed), torch.no_grad():
             fit = self._prepare_fit(inputs, targets, loader_batch_size, seed, checkpoint)
             posterior, self.calibration_ = self._fit_posterior(fit)
