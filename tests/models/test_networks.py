@@ -471,3 +471,18 @@ def test_cuda_fits_images_and_the_model_predicts_the_same_on_the_cpu(family):
     probabilities = model.predict_proba(images[1::2])
     assert (probabilities.argmax(1) == labels[1::2].numpy()).mean() > 0.9
     np.testing.assert_allclose(model.set_params(device="cpu").predict_proba(images[1::2]), probabilities, atol=0.05)
+
+
+@pytest.mark.parametrize("noise_std", [None, 0.2])
+def test_epistemic_band_covers_the_function_among_the_rows(noise_std):
+    random, grid = np.random.default_rng(1), np.linspace(-2.9, 2.9, 200)[:, None]
+    X = random.uniform(-3, 3, (300, 1))
+    y = np.sin(2 * X[:, 0]) + random.normal(0, 0.2, 300)
+    model = DeepEnsembleRegressor(noise_std=noise_std, random_state=0).fit(X, y)
+    distribution = model.predict_distribution(grid)
+    stds = distribution.epistemic_variance.sqrt().numpy()
+    assert np.mean(abs(distribution.mean.numpy() - np.sin(2 * grid[:, 0])) < 1.645 * stds) > 0.75
+    np.testing.assert_allclose(model.sample_function_values(grid, 4000).std(0), stds, rtol=0.06)
+    if noise_std is None:
+        del model.calibration_["min_epistemic_ratio"]
+        np.testing.assert_allclose(model.predict_distribution(grid).log_prob(y[:200]), distribution.log_prob(y[:200]))

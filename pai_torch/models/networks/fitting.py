@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pai_torch.core.devices import create_generator
 from pai_torch.core.seeding import derive_seed
-from pai_torch.models.networks.likelihoods import Calibration, CategoricalLikelihood, Likelihood
+from pai_torch.models.networks.likelihoods import Calibration, CategoricalLikelihood, GaussianLikelihood, Likelihood
 from pai_torch.models.networks.posterior import WeightPosterior
 from pai_torch.nn.base import ForwardOptions, Network
 from pai_torch.nn.checkpoints import Checkpoint
@@ -87,6 +87,9 @@ class NetworkFit:
         rows = self.validation_rows.select_rows(torch.arange(len(self.validation_rows))[:_MAX_NUM_CALIBRATION_ROWS])
         outputs, targets = self.compute_outputs(posterior, rows).cpu(), rows.get_targets().cpu()
         calibration, loss = self.likelihood.fit_calibration(outputs, targets)
+        if isinstance(self.likelihood, GaussianLikelihood):
+            # Members fit the same noise, so their spread misses that error. It is at least that of √n parameters.
+            calibration["min_epistemic_ratio"] = len(self.rows) ** -0.5
         if loss <= self.report.get("validation_loss", math.inf):
             self.report["validation_loss"] = loss
             if isinstance(self.likelihood, CategoricalLikelihood):

@@ -108,21 +108,26 @@ class GaussianLikelihood(Likelihood):
 
         `spread` scales the epistemic standard deviation. Below 1 it moves the means together, and above 1 it widens
         each. A noise variance v becomes `noise_scale`·v + `noise_floor`, times a log-normal factor of mean 1 whose
-        logarithm has the standard deviation `tail_weight`.
+        logarithm has the standard deviation `tail_weight`. The epistemic variance is at least `min_epistemic_ratio`
+        times the noise variance. A learned noise supplies the difference, so the mixture stays the same.
         """
         means, stds = self.split_outputs(outputs)
         center, spread = means.mean(0), torch.as_tensor(calibration.get("spread", 1.0), dtype=torch.float64)
-        widths = (spread.square() - 1).clamp(min=0) * (means - center).square().mean(0)
+        widths = (spread.square() - 1).clamp(min=0) * (means - center).square().mean(0).expand_as(means)
         means, variances = center + spread.clamp(max=1) * (means - center), stds.square()
+        variances = calibration.get("noise_scale", 1.0) * variances + calibration.get("noise_floor", 0.0)
+        if ratio := calibration.get("min_epistemic_ratio"):
+            deficit = (ratio - (widths + means.var(0, correction=0)) / variances.mean(0)).clamp(min=0)
+            widths = widths + deficit * variances
+            variances = variances * (1 - deficit) if self.noise_std is None else variances
         if "noise_scale" not in calibration:
             return means, widths, variances
-        variances = calibration["noise_scale"] * variances + calibration["noise_floor"]
         num_repeats = math.ceil(MIN_NUM_COMPONENTS / len(means))
         count = num_repeats * len(means)
         # A low-discrepancy order gives each chain or member factors from the whole range.
         ranks = (torch.arange(count, dtype=torch.float64) * (math.sqrt(5) - 1) / 2 % 1).argsort().argsort().double()
         factors = count * (calibration["tail_weight"] * torch.special.ndtri((ranks + 0.5) / count)).softmax(0)[:, None]
-        means, variances = (x.repeat_interleave(num_repeats, 0) for x in (means, variances))
+        means, widths, variances = (x.repeat_interleave(num_repeats, 0) for x in (means, widths, variances))
         return means, factors * widths, factors * variances
 
     def fit_calibration(self, outputs: Tensor, targets: Tensor) -> tuple[Calibration, float]:

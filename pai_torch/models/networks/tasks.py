@@ -38,15 +38,19 @@ class NetworkRegressor(NetworkEstimator, Regressor):
         return torch.cat([mixture.mean for _, mixture in self._iterate_mixtures(X)])
 
     def _sample_function_values(self, X: Any, num_samples: int, generator: torch.Generator) -> Tensor:
-        """Add to a posterior sample the residual, and the combination of all samples that a `spread` above 1 adds."""
-        _, outputs, residual_stds = zip(*self._iterate_outputs(self._split_inputs(X)), strict=True)
-        means = torch.cat(outputs, 1)[..., 0]
+        """Add to a posterior sample the combination of all samples that a `spread` above 1 adds, and a residual."""
+        parts = []
+        for _, outputs, stds in self._iterate_outputs(self._split_inputs(X)):
+            means, epistemic, _ = self._likelihood.build_components(outputs, self.calibration_)
+            parts.append((outputs[..., 0], means.var(0, correction=0) + epistemic.mean(0) + stds.square()))
+        means, variances = (torch.cat(x, -1) for x in zip(*parts, strict=True))
         center, spread = means.mean(0), self.calibration_.get("spread", 1.0)
         coefficients = sample_standard_normal((num_samples, len(means)), generator)
         coefficients *= (max(0.0, spread**2 - 1) / len(means)) ** 0.5
         selected = torch.randperm(len(means), generator=generator)[torch.arange(num_samples) % len(means)]
         coefficients[torch.arange(num_samples), selected] += min(spread, 1.0)
-        residuals = sample_standard_normal((num_samples, 1), generator) * torch.cat(residual_stds)
+        residual_stds = (variances - spread**2 * means.var(0, correction=0)).clamp(min=0).sqrt()
+        residuals = sample_standard_normal((num_samples, 1), generator) * residual_stds
         return self._likelihood.center + self._likelihood.scale * (center + coefficients @ (means - center) + residuals)
 
     @property
