@@ -76,6 +76,11 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=("small", "large"), default=("small", "large"))
     parser.add_argument("--timeout", type=float, default=90, help="Seconds for each process.")
     options = parser.parse_args()
+    help_seconds, import_seconds = (
+        min(run_process(arguments, options.timeout)[1] for _ in range(3))
+        for arguments in (["-m", "pai_torch", "--help"], ["-c", "import torch"])
+    )
+    print(f"--help takes {help_seconds:.2f} s: {help_seconds / import_seconds:.2f} of torch's import (target: 0.25).\n")
     print(f"| Feature | Size | {' | '.join(map(str.title, options.interfaces))} | Peak GB |")
     print("|---" * (3 + len(options.interfaces)) + "|")
     for name in options.features or FEATURES:
