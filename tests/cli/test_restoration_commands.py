@@ -1,9 +1,11 @@
+import http.server
 import io
 import json
 import os
 import struct
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import imagecodecs
@@ -285,6 +287,31 @@ def test_offline_without_a_cached_model_names_the_cause(photograph_path, tmp_pat
     assert (process.returncode, process.stderr.count("\n")) == (2, 1)
     assert "not cached" in process.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_download_accepts_any_timeout(photograph_path, tmp_path):
+    """The server lists a checkpoint's files, and refuses them. A timeout of years must not overflow before that."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            entry = {"type": "file", "path": "config.json", "size": 2, "oid": "0" * 40}
+            information = {"id": "a/b", "sha": "0" * 40, "siblings": [{"rfilename": "config.json"}]}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps([entry] if "/tree/" in self.path else information).encode())
+
+        def do_HEAD(self):
+            requested_paths.append(self.path)
+            self.send_error(403)
+
+    requested_paths = []
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_ETAG_TIMEOUT": str(10**9)}
+        arguments = "--image", photograph_path, "--output-directory", tmp_path / "out", "--prior", "a/b"
+        process = run_script("fps_smc_inpaint.py", *arguments, **environment, HF_HUB_CACHE=str(tmp_path / "cache"))
+        server.shutdown()
+    assert (process.returncode, bool(requested_paths)) == (2, True), process.stderr
 
 
 def test_inpainting_script_on_the_pretrained_checkpoint(photograph_path, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 import diffusers
 import huggingface_hub
 import torch
+from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from pai_torch.diffusion.priors.moments import MOMENTS_FILE_NAME, read_moments
 from pai_torch.diffusion.priors.schedule import NoiseSchedule
 
 DEFAULT_PRIOR = "google/ddpm-cifar10-32"
+_MAX_TIMEOUT_SECONDS = 2**31 // 1000
 _WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 
 
@@ -99,13 +101,13 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Path:
         if _find_weight_file(_read_configs(directory, name)[0]):
             return directory
     try:
-        directory = Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", f"*{MOMENTS_FILE_NAME}"]))
+        directory = _download_files(name, ["*.json", f"*{MOMENTS_FILE_NAME}"])
         # The configuration comes first, so that an unsupported model is refused before its weights are downloaded.
         unet_directory = _read_configs(directory, name)[0]
         for file_name in _WEIGHT_FILES:
             if not _find_weight_file(unet_directory):
                 pattern = (unet_directory / file_name).relative_to(directory).as_posix()
-                huggingface_hub.snapshot_download(name, revision=directory.name, allow_patterns=pattern)
+                _download_files(name, [pattern], revision=directory.name)
     except HfHubHTTPError as error:
         if (status_code := error.response.status_code) not in (401, 403, 404):
             raise InputError(f"the Hugging Face Hub answered {status_code} for prior {name}; try again") from error
@@ -118,6 +120,16 @@ def find_checkpoint(name: str | os.PathLike[str]) -> Path:
             f"network, or pass the directory of a checkpoint as the prior"
         ) from error
     return directory
+
+
+def _download_files(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    # The environment's value overrides the argument, and httpcore2 2.19 raises OverflowError above 2³¹ milliseconds.
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    constants.HF_HUB_ETAG_TIMEOUT = min(timeout, _MAX_TIMEOUT_SECONDS)
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    finally:
+        constants.HF_HUB_ETAG_TIMEOUT = timeout
 
 
 def _find_weight_file(unet_directory: Path) -> Path | None:
