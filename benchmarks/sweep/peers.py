@@ -120,7 +120,7 @@ def prepare_suggestion(size):
             study.add_trial(optuna.trial.create_trial(value=params.pop("value"), params=params, distributions=space))
         return study.ask(space)
 
-    frame = pd.read_csv("trials.csv")
+    frame = pd.read_csv("trials.csv").dropna()
     space = {name: optuna.distributions.FloatDistribution(-5, 5) for name in frame.columns[:-1]}
     return suggest
 

@@ -72,8 +72,8 @@ def infer_program(
 
     Its arguments are the members of the JSON object in DATA.json. The exit status is 1 if the run did not converge.
     """
-    program_path = get_program_path(reference) or Path()
-    directory = output_directory or Path("outputs", f"{program_path.stem}-infer")
+    program_path = get_program_path(reference)
+    directory = output_directory or Path("outputs", f"{(program_path or Path()).stem}-infer")
     paths = [directory / name for name in _FILE_NAMES]
     check_output_files(paths, [program_path, data_path], force=force)
     program = load_program(reference)

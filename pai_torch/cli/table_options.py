@@ -69,4 +69,4 @@ add_training_options = combine_options(
 
 def get_program_path(reference: str | None) -> Path | None:
     """Return the file of `PROGRAM.py:NAME`."""
-    return Path(reference.rpartition(":")[0]) if reference else None
+    return Path(name) if (name := (reference or "").rpartition(":")[0]) else None

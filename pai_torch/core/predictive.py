@@ -5,8 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import scipy.special
-import scipy.stats
+import scipy  # It imports a subpackage at its first use.
 import torch
 from torch import Tensor
 

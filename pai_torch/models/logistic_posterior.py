@@ -31,10 +31,9 @@ class LogisticPosterior:
     prior_stds: Tensor
     converged: bool = False
 
-    def sample(self, num_pairs: int) -> Tensor:
-        """Return fixed, antithetic samples."""
-        noise = generate_stratified_normal(num_pairs, self.mean.numel()).to(self.mean)
-        deviations = solve_lower(self.factor, noise.T, transpose=True).T.reshape(-1, *self.mean.shape)
+    def sample(self, noise: Tensor) -> Tensor:
+        """Return an antithetic pair of samples for each row of standard normal `noise`."""
+        deviations = solve_lower(self.factor, noise.T.to(self.mean), transpose=True).T.reshape(-1, *self.mean.shape)
         return self.mean + torch.cat([deviations, -deviations])
 
 
@@ -65,8 +64,9 @@ def fit_logistic_posterior(
     # After a Newton step, the distance is about its square over the root of the row count.
     tolerance = 0.02 if is_variational else max(0.02, 0.001 * len(design) ** 0.5)
     damping, last_step = 0.5 if is_variational else 1.0, torch.zeros_like(mean)
+    noise = generate_stratified_normal(_NUM_SAMPLE_PAIRS, mean.numel()) if is_variational else None
     for _ in range(_MAX_NUM_ITERATIONS):
-        samples = posterior.sample(_NUM_SAMPLE_PAIRS) if is_variational else mean[None]
+        samples = mean[None] if noise is None else posterior.sample(noise)
         gradient, hessian = _compute_derivatives(design, targets, samples)
         precision = precision.lerp(hessian + (stds**-2).flatten().diag(), damping)
         factor = compute_cholesky(precision)

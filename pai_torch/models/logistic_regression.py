@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from pai_torch.core.class_predictive import ClassPredictive
+from pai_torch.core.devices import generate_stratified_normal
 from pai_torch.core.errors import ConvergenceWarning, InputError
 from pai_torch.core.validation import check_positive
 from pai_torch.inference import METHODS
@@ -93,7 +94,8 @@ class BayesianLogisticRegression(Classifier):
         self.prior_stds_, self.method_ = gaussian.prior_stds.cpu(), gaussian_method if is_newton else self.method
         self.__dict__.pop("posterior_", None)
         if is_newton:
-            self.weight_samples_, self.converged_ = gaussian.sample(_NUM_SAMPLES // 2).cpu(), gaussian.converged
+            noise = generate_stratified_normal(_NUM_SAMPLES // 2, gaussian.mean.numel())
+            self.weight_samples_, self.converged_ = gaussian.sample(noise).cpu(), gaussian.converged
             if not self.converged_:
                 warnings.warn("Newton's method did not converge", ConvergenceWarning, stacklevel=2)
         else:

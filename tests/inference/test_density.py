@@ -11,6 +11,7 @@ from pyro.infer.reparam import LocScaleReparam
 from pai_torch.core.errors import InputError
 from pai_torch.inference import infer_posterior
 from pai_torch.inference.density import ProgramDensity
+from pai_torch.inference.likelihoods import sum_log_density
 from pai_torch.inference.program import BoundProgram
 from pai_torch.inference.target import Target
 
@@ -112,3 +113,14 @@ def run_numpy_noise(generator):
 def test_program_without_a_density_raises(program, message):
     with pytest.raises(InputError, match=message):
         infer_posterior(program, (np.random.default_rng(0),), seed=0, show_progress=False)
+
+
+@pytest.mark.parametrize("scale_shape", [(), (5,), (3, 1)])
+@pytest.mark.parametrize("degrees_shape", [(), (5,)])
+def test_summed_student_density_and_gradient_match_log_prob(generator, degrees_shape, scale_shape):
+    shapes = degrees_shape, (5,), scale_shape, (2, 3, 5)
+    *parameters, value = (0.5 + 3 * torch.rand(shape, generator=generator, dtype=torch.float64) for shape in shapes)
+    distribution = dist.StudentT(*(x.requires_grad_() for x in parameters))
+    actual, expected = sum_log_density(distribution, value), distribution.log_prob(value).sum()
+    results = [(x, torch.autograd.grad(x, parameters, retain_graph=True)) for x in (actual, expected)]
+    torch.testing.assert_close(*results)

@@ -1,10 +1,8 @@
 """Corrections of a GP's predictions for hyperparameters that were fitted to the same rows, and for outliers."""
 
-__lazy_modules__ = ["scipy.stats"]
-
 import math
 
-import scipy.stats
+import scipy
 import torch
 
 from pai_torch.models.gp.marginal_likelihood import Observations, compute_leave_one_out_scores
