@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("features", nargs="*", metavar="FEATURE", choices=FEATURES)
     parser.add_argument("--interfaces", nargs="+", choices=_INTERFACES, default=_INTERFACES)
     parser.add_argument("--sizes", nargs="+", choices=("small", "large"), default=("small", "large"))
-    parser.add_argument("--timeout", type=float, default=90, help="Seconds for each process.")
+    parser.add_argument("--timeout", type=float, default=120, help="Seconds for each process.")
     options = parser.parse_args()
     help_seconds, import_seconds = (
         min(run_process(arguments, options.timeout)[1] for _ in range(3))
