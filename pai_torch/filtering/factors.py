@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from pai_torch.filtering.arguments import can_inspect_values
+
 _MIN_RELATIVE_PIVOT = 1e-14
 
 
@@ -25,6 +27,8 @@ def factor_ldl(covariance: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def compute_lower_root(covariance: Tensor) -> Tensor:
+    if can_inspect_values() and not covariance.requires_grad and not covariance.tril(-1).any():
+        return covariance.diagonal(0, -2, -1).clamp(min=0).sqrt().diag_embed()
     lower, pivots = factor_ldl(covariance)
     return lower * pivots.sqrt()[..., None, :]
 

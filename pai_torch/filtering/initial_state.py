@@ -94,19 +94,23 @@ def _infer_initial_state(innovations: Tensor, prior_root: Tensor) -> tuple[Initi
     rows = _stack_rows(_pad_prior(prior_root, innovations), innovations)
     posterior, singular_values = _solve_least_squares(_compress_rows(rows.detach(), size), size)
     is_null = singular_values <= _MIN_SINGULAR_VALUE
-    null_mask, mean, root = is_null.diag_embed(), posterior.mean[:, 0, :, :1], posterior.root[:, 0]
-    # In these coordinates the normal equations are the identity, and the Newton step is zero but has a derivative.
-    whitened, residuals = rows[..., :size] @ root, rows[..., size : size + 1] + rows[..., :size] @ mean
-    factor = torch.linalg.cholesky_ex(whitened.mT @ whitened + null_mask).L
-    step = torch.linalg.solve_triangular(factor, whitened.mT @ residuals, upper=False)
-    null_basis = posterior.null_basis[:, 0]
-    log_determinant = (
-        2 * (factor.diagonal(0, -2, -1) * singular_values.masked_fill(is_null, 1.0)).log().sum(-1)
-        - 2 * posterior.scales.log().sum((1, 2, 3))
-        + torch.linalg.slogdet(null_basis.mT @ null_basis + (~is_null).diag_embed())[1]
+    residuals = rows[..., size : size + 1] + rows[..., :size] @ posterior.mean[:, 0, :, :1]
+    squares = residuals.square().sum((1, 2))
+    log_determinant = 2 * (
+        singular_values.masked_fill(is_null, 1.0).log().sum(-1) - posterior.scales.log().sum((1, 2, 3))
     )
+    if rows.requires_grad or not can_inspect_values() or is_null.any():
+        # In these coordinates the normal equations are the identity, and the Newton step is zero but has a derivative.
+        whitened, null_basis = rows[..., :size] @ posterior.root[:, 0], posterior.null_basis[:, 0]
+        factor = torch.linalg.cholesky_ex(whitened.mT @ whitened + is_null.diag_embed()).L
+        step = torch.linalg.solve_triangular(factor, whitened.mT @ residuals, upper=False)
+        squares = squares - step.square().sum((1, 2))
+        log_determinant = (
+            log_determinant
+            + 2 * factor.diagonal(0, -2, -1).log().sum(-1)
+            + torch.linalg.slogdet(null_basis.mT @ null_basis + (~is_null).diag_embed())[1]
+        )
     num_flat = size - prior_root.sum((1, 2)) - is_null.sum(-1)
-    squares = residuals.square().sum((1, 2)) - step.square().sum((1, 2))
     return posterior, squares + log_determinant - num_flat * math.log(2 * math.pi)
 
 
