@@ -55,6 +55,8 @@ def convert_inline_markup(app, object_type, name, documented_object, options, li
             return rf"\ ``{match['code']}``\ "
         return rf"\{match[0]}"
 
+    # A NamedTuple generates this docstring for each of its fields.
+    lines[:] = [line for line in lines if not line.startswith("Alias for field number")]
     text = INLINE_MARKUP_PATTERN.sub(convert_match, "\n".join(lines))
     lines[:] = [line.removesuffix("\\ ") for line in text.split("\n")]
 

@@ -53,6 +53,7 @@ def run_extended_smoother(
     *,
     device: Device = "auto",
 ) -> NonlinearResult:
+    """Return the results of `run_extended_filter`, and the moments of each state given all observations."""
     return _run_filter(NonlinearSystem(model, observations, controls, device), _differentiate, smooth=True)
 
 
@@ -77,6 +78,7 @@ def run_unscented_smoother(
     alpha: float = 1.0,
     device: Device = "auto",
 ) -> NonlinearResult:
+    """Return the results of `run_unscented_filter`, and the moments of each state given all observations."""
     system = NonlinearSystem(model, observations, controls, device)
     return _run_filter(system, partial(_transform_sigma_points, alpha), smooth=True)
 

@@ -62,6 +62,7 @@ class OnlineKalmanFilter:
         transition_matrix: ArrayLike | None = None,
         transition_covariance: ArrayLike | None = None,
     ) -> FilterState:
+        """Advance by one step, which `control` drives if the model has a control matrix."""
         mean, root, diffuse_root, log_likelihood, step = state
         size = self._state_size
         transition = self._get_matrix("transition_matrix", step, transition_matrix, size, size)

@@ -111,6 +111,8 @@ class KalmanFilterResult:
 
 
 class KalmanSmootherResult(KalmanFilterResult):
+    """The filter's results, and the moments of each state given all observations, in the same shapes."""
+
     @property
     def smoothed_means(self) -> Tensor:
         return self._layout.restore(self._smoothed.means[..., 0])
