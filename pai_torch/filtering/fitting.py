@@ -20,7 +20,7 @@ from pai_torch.filtering.parameters import ParameterSpace
 from pai_torch.filtering.search import ParameterSearch, compute_batch_size
 from pai_torch.filtering.structural import StructuralModel
 
-# Steps times squared state size. A gradient takes about 100 bytes for each.
+# Steps times squared state size. A gradient takes 150 to 500 bytes for each.
 MAX_NUM_FIT_VALUES = 30_000_000
 
 
