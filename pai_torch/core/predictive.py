@@ -60,12 +60,13 @@ class PredictiveDistribution(ABC):
     def compute_quantile(self, probability: float) -> Tensor:
         """Return the value of each row at which the CDF reaches `probability`, which is in (0, 1)."""
         check_probability(probability, "probability")
-        return self._compute_quantile(probability)
+        return self._compute_quantiles([probability])[0]
 
     def compute_interval(self, probability: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the lower and the upper bound of the central interval."""
         check_probability(probability, "probability")
-        return self._compute_quantile((1 - probability) / 2), self._compute_quantile((1 + probability) / 2)
+        lower, upper = self._compute_quantiles([(1 - probability) / 2, (1 + probability) / 2])
+        return lower, upper
 
     def sample(self, num_samples: int = 1, seed: int | None = None) -> Tensor:
         """Return (num_samples, num_rows) observations. Rows are independent, unlike in `sample_function_values`."""
@@ -90,7 +91,8 @@ class PredictiveDistribution(ABC):
     def _compute_crps(self, y: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _compute_quantile(self, probability: float) -> Tensor: ...
+    def _compute_quantiles(self, probabilities: Sequence[float]) -> Tensor:
+        """Return (probability, row) values."""
 
     @abstractmethod
     def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor: ...
@@ -124,7 +126,10 @@ class GaussianMixturePredictive(PredictiveDistribution):
             half_distance += _compute_absolute_mean(self._means - mean, self._stds.hypot(std)).mean(0) / 2
         return _compute_absolute_mean(self._means - y, self._stds).mean(0) - half_distance / len(self._means)
 
-    def _compute_quantile(self, probability: float) -> Tensor:
+    def _compute_quantiles(self, probabilities: Sequence[float]) -> Tensor:
+        return torch.stack([self._bisect_quantile(probability) for probability in probabilities])
+
+    def _bisect_quantile(self, probability: float) -> Tensor:
         standard_quantile = torch.special.ndtri(torch.tensor(probability, dtype=torch.float64))
         lower, upper = (self._means + standard_quantile * self._stds).aminmax(dim=0)
         for _ in range(_NUM_BISECTIONS if len(self._means) > 1 else 0):
@@ -165,8 +170,8 @@ class StudentPredictive(PredictiveDistribution):
         error = z * (2 * self._standard.cdf(z) - 1) + 2 * self._standard.pdf(z) * (nu + z**2) / (nu - 1)
         return self._scale * torch.from_numpy(error - half_distance)
 
-    def _compute_quantile(self, probability: float) -> Tensor:
-        return self.mean + self._scale * float(self._standard.ppf(probability))
+    def _compute_quantiles(self, probabilities: Sequence[float]) -> Tensor:
+        return self.mean + self._scale * torch.from_numpy(self._standard.ppf(probabilities))[:, None]
 
     def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor:
         random = np.random.default_rng(draw_seed(generator))
@@ -195,8 +200,8 @@ class MergedPredictive(PredictiveDistribution):
     def _compute_crps(self, y: Tensor) -> Tensor:
         return self._merge(lambda part, rows: part._compute_crps(y[rows]))
 
-    def _compute_quantile(self, probability: float) -> Tensor:
-        return self._merge(lambda part, _: part._compute_quantile(probability))
+    def _compute_quantiles(self, probabilities: Sequence[float]) -> Tensor:
+        return self._merge(lambda part, _: part._compute_quantiles(probabilities))
 
     def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor:
         return self._merge(lambda part, _: part._sample(num_samples, generator))

@@ -37,9 +37,9 @@ class SampledPredictive(PredictiveDistribution):
     def _compute_crps(self, y: Tensor) -> Tensor:
         return compute_crps(self._sample_all(_NUM_MONTE_CARLO_SAMPLES, seed=0), y)
 
-    def _compute_quantile(self, probability: float) -> Tensor:
-        samples = self._sample_all(_NUM_MONTE_CARLO_SAMPLES, seed=0)
-        return samples.T.contiguous().kthvalue(math.ceil(probability * len(samples))).values
+    def _compute_quantiles(self, probabilities: Sequence[float]) -> Tensor:
+        samples = self._sample_all(_NUM_MONTE_CARLO_SAMPLES, seed=0).T.contiguous()
+        return torch.stack([samples.kthvalue(math.ceil(x * samples.shape[1])).values for x in probabilities])
 
     def _sample(self, num_samples: int, generator: torch.Generator) -> Tensor:
         samples = self._sample_all(num_samples, draw_seed(generator))

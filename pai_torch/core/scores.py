@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.predictive import PredictiveDistribution
+from pai_torch.core.validation import check_probability
 
 type Predictive = PredictiveDistribution | ClassPredictive
 
@@ -27,8 +28,8 @@ def compute_mean_crps(distribution: PredictiveDistribution, y: ArrayLike) -> flo
 
 def compute_coverage(distribution: PredictiveDistribution, y: ArrayLike, probability: float = 0.9) -> float:
     """Return the fraction of the targets inside their central intervals."""
-    (lower, upper), targets = distribution.compute_interval(probability), distribution.convert_targets(y)
-    return float(((lower <= targets) & (targets <= upper)).double().mean())
+    check_probability(probability, "probability")
+    return float(_compute_coverages(distribution, y, torch.tensor([probability], dtype=torch.float64)))
 
 
 def compute_accuracy(distribution: ClassPredictive, y: ArrayLike) -> float:
@@ -43,8 +44,7 @@ def compute_calibration_curve(distribution: Predictive, y: ArrayLike) -> tuple[T
     """
     if isinstance(distribution, PredictiveDistribution):
         stated = (torch.arange(_NUM_CALIBRATION_BINS, dtype=torch.float64) + 0.5) / _NUM_CALIBRATION_BINS
-        observed = stated.new_tensor([compute_coverage(distribution, y, level) for level in stated.tolist()])
-        return stated, observed, torch.full_like(stated, 1 / len(stated))
+        return stated, _compute_coverages(distribution, y, stated), torch.full_like(stated, 1 / len(stated))
     confidences, labels = distribution.mean.max(1)
     bins = (confidences * _NUM_CALIBRATION_BINS).long().unique(return_inverse=True)[1]
     counts, is_correct = bins.bincount().double(), (labels == distribution.convert_targets(y)).double()
@@ -66,3 +66,11 @@ def compute_scores(distribution: Predictive, y: ArrayLike) -> dict[str, float]:
         scores["rmse"], scores["crps"] = compute_rmse(distribution, y), compute_mean_crps(distribution, y)
         scores["coverage"] = compute_coverage(distribution, y)
     return scores | {"calibration_error": compute_calibration_error(distribution, y)}
+
+
+def _compute_coverages(distribution: PredictiveDistribution, y: ArrayLike, probabilities: Tensor) -> Tensor:
+    """The CDF at each target, and just below it for a discrete distribution, replaces a search for each quantile."""
+    targets = distribution.convert_targets(y)
+    at_target, below_target = map(distribution.compute_cdf, (targets, targets.nextafter(torch.tensor(-torch.inf))))
+    levels = probabilities[:, None]
+    return ((at_target >= (1 - levels) / 2) & (below_target < (1 + levels) / 2)).double().mean(1)

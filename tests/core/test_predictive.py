@@ -11,6 +11,7 @@ from pai_torch.core import scores
 from pai_torch.core.class_predictive import ClassPredictive
 from pai_torch.core.errors import InputError
 from pai_torch.core.predictive import GaussianMixturePredictive, MergedPredictive, StudentPredictive
+from pai_torch.core.sampled_predictive import SampledPredictive
 
 
 def build_mixture(means, epistemic, aleatoric):
@@ -108,3 +109,18 @@ def test_classification_scores():
     expected = {"nll": sklearn.metrics.log_loss(y, probabilities.numpy()), "accuracy": 0.6, "calibration_error": 0.35}
     assert scores.compute_scores(distribution, y) == pytest.approx(expected)
     assert (distribution.sample(4000, seed=0) == "a").mean(0) == pytest.approx([0.85] * 4 + [0.35], abs=0.03)
+
+
+@pytest.mark.parametrize("kind", ["mixture", "student", "discrete"])
+def test_coverage_is_the_fraction_inside_the_intervals(generator, kind):
+    means = 1 + 3 * torch.rand(4, 300, generator=generator, dtype=torch.float64)
+    distribution = {
+        "mixture": GaussianMixturePredictive(means, 0.1 * means, means),
+        "student": StudentPredictive(means[0], means[1], means[2], 4.0),
+        "discrete": SampledPredictive([torch.distributions.Poisson(x) for x in means]),
+    }[kind]
+    y = torch.poisson(means[0], generator)
+    for probability, observed in zip(*scores.compute_calibration_curve(distribution, y)[:2], strict=True):
+        lower, upper = distribution.compute_interval(float(probability))
+        expected = ((lower <= y) & (y <= upper)).double().mean()
+        assert observed == scores.compute_coverage(distribution, y, float(probability)) == expected
