@@ -3,16 +3,15 @@
 Targets: about 1,000 tile evaluations or fewer, under 3 GB, and at most 1.5x the time of the crop.
 """
 
+import contextlib
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+
+from benchmarks.processes import run_process
 
 _PHOTOGRAPH = Path(__file__).parents[1] / "docs" / "images" / "scratched_cat.jpg"
 _SIZE, _CROP = (4000, 3000), (2000, 1000, 3000, 2000)
@@ -20,17 +19,12 @@ _SIZE, _CROP = (4000, 3000), (2000, 1000, 3000, 2000)
 
 def run_inpainting(image: Image.Image, mask: Image.Image) -> tuple[int, float, float]:
     """Return the tile evaluations, the seconds and the peak gigabytes of a fresh process."""
-    with tempfile.TemporaryDirectory() as directory:
-        image.save(Path(directory, "image.jpg"), quality=92)
-        mask.save(Path(directory, "mask.png"))
+    with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
+        image.save("image.jpg", quality=92)
+        mask.save("mask.png")
         arguments = ["inpaint", "--image", "image.jpg", "--mask", "mask.png", "--num-samples", "0", "--json"]
-        start_time = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, "-m", "pai_torch", *arguments], cwd=directory, stdout=subprocess.PIPE
-        ) as process:
-            output = process.stdout.read()
-            *_, usage = os.wait4(process.pid, 0)
-        return json.loads(output)["num_denoiser_evaluations"], time.perf_counter() - start_time, usage.ru_maxrss / 1e6
+        output, seconds, gigabytes = run_process(["-m", "pai_torch", *arguments], timeout=3600)
+        return json.loads(output)["num_denoiser_evaluations"], seconds, gigabytes
 
 
 def main() -> None:

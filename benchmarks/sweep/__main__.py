@@ -7,43 +7,14 @@ That compares with our command, which also saves and draws. The memory is the hi
 import argparse
 import contextlib
 import json
-import os
 import shlex
-import subprocess
-import sys
 import tempfile
-import threading
 import time
-from pathlib import Path
 
+from benchmarks.processes import ROOT, run_process
 from benchmarks.sweep.features import FEATURES
 
-_ROOT = Path(__file__).parents[2]
 _INTERFACES = "library", "command", "script", "peer"
-
-
-def run_process(arguments: list[str], timeout: float) -> tuple[str | None, float, float]:
-    """Return the output, which is None after a timeout, the seconds and the peak gigabytes."""
-    start_time = time.perf_counter()
-    with (
-        tempfile.TemporaryFile("w+") as errors,
-        subprocess.Popen(
-            [sys.executable, *arguments],
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-            env=os.environ | {"PYTHONPATH": str(_ROOT)},
-        ) as process,
-    ):
-        timer = threading.Timer(timeout, process.kill)
-        timer.start()
-        output, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-        timer.cancel()
-        seconds = time.perf_counter() - start_time
-        if status and seconds < timeout:
-            errors.seek(0)
-            raise RuntimeError(f"{shlex.join(arguments)} failed:\n{errors.read()}")
-    return None if status else output, seconds, usage.ru_maxrss / 1e6
 
 
 def measure_interface(name: str, size: int, interface: str, timeout: float) -> tuple[str, float]:
@@ -55,7 +26,7 @@ def measure_interface(name: str, size: int, interface: str, timeout: float) -> t
         arguments = ["-m", "benchmarks.sweep.worker", name, role, str(size)]
     else:
         words = shlex.split(feature.command.format(size=size)) + ["--force"] * (name != "optimize")
-        script_path = _ROOT / "scripts" / f"{feature.script}.py"
+        script_path = ROOT / "scripts" / f"{feature.script}.py"
         arguments = ["-m", "pai_torch", *words] if role == "command" else [str(script_path), *words[1:]]
     start_time = time.time()
     output, seconds, gigabytes = run_process(arguments, timeout)

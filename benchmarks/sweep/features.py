@@ -1,4 +1,4 @@
-"""The table of features. The second size is ten times a usual one."""
+"""The table of features. The second size is about ten times a usual one, except for the agents."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,10 +1,10 @@
 """Bayesian logistic regression: its uncertainty away from the data, and its calibration."""
 
-import numpy as np
 from matplotlib.figure import Figure
 from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import train_test_split
 
+from pai_torch.core.scores import compute_accuracy
 from pai_torch.models import BayesianLogisticRegression
 from pai_torch.plotting.classification import plot_decision_boundary, plot_uncertainties
 from pai_torch.plotting.regression import plot_calibration
@@ -27,6 +27,6 @@ def run_demo(seed: int = 0, device: str = "auto") -> tuple[Figure, dict[str, flo
     panels[1].set_title("Held-out tumors, from all 30 features")
     plot_calibration(panels[2], distribution, y_test)
     return figure, {
-        "Breast cancer: accuracy": np.mean(model.predict(X_test) == y_test),
+        "Breast cancer: accuracy": compute_accuracy(distribution, y_test),
         "Breast cancer: mean stated probability": float(distribution.mean.amax(1).mean()),
     }

@@ -26,8 +26,13 @@ def factor_ldl(covariance: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack(columns, -1).tril(), torch.cat(pivots, -1)
 
 
+def can_skip_factorization(covariance: Tensor) -> bool:
+    """Return whether `covariance` is known to be diagonal, and needs no gradient for its other entries."""
+    return can_inspect_values() and not covariance.requires_grad and not covariance.tril(-1).any()
+
+
 def compute_lower_root(covariance: Tensor) -> Tensor:
-    if can_inspect_values() and not covariance.requires_grad and not covariance.tril(-1).any():
+    if can_skip_factorization(covariance):
         return covariance.diagonal(0, -2, -1).clamp(min=0).sqrt().diag_embed()
     lower, pivots = factor_ldl(covariance)
     return lower * pivots.sqrt()[..., None, :]

@@ -17,9 +17,9 @@ def plot_learning_curve(axes: Axes, training: Episodes, evaluation: Episodes | N
     steps, returns = np.cumsum(training.lengths), np.asarray(training.returns, dtype=float)
     axes.plot(steps, returns, ".", color="C0", alpha=0.4, markersize=4, label="Training episode")
     if len(returns):
-        window = np.ones(1 + len(returns) // 20)
-        means = np.convolve(returns, window, "same") / np.convolve(np.ones(len(returns)), window, "same")
-        axes.plot(steps, means, color="C0", label="Moving mean")
+        width, sums = 1 + len(returns) // 20, np.cumulative_sum(returns, include_initial=True)
+        starts, stops = (np.arange(len(returns)) - width // 2 + np.array([[0], [width]])).clip(0, len(returns))
+        axes.plot(steps, (sums[stops] - sums[starts]) / (stops - starts), color="C0", label="Moving mean")
     if evaluation:
         mean, margin = evaluation.mean_return, 2 * evaluation.standard_error
         axes.axhline(mean, color="C1", label="Evaluation, ± 2 standard errors")

@@ -38,7 +38,6 @@ def test_images_are_fitted_and_classified(run_main, image_directory, tmp_path):
     assert (status, "takes a directory of images" in error) == (2, True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems require file names to be Unicode")
 @pytest.mark.parametrize("command", ["fit images --output {}.safetensors", "predict model images --output {}.csv"])
 def test_figure_never_replaces_an_input_image(run_main, image_directory, tmp_path, command):
     (tmp_path / "model").touch()
@@ -46,6 +45,7 @@ def test_figure_never_replaces_an_input_image(run_main, image_directory, tmp_pat
     assert (status, "would replace the input images/=one/1.png" in error) == (2, True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems require file names to be Unicode")
 def test_file_names_that_are_not_utf8_are_fitted_and_reported(run_main, image_directory, tmp_path):
     directory = (tmp_path / "images" / "=one").rename(tmp_path / "images" / os.fsdecode(b"caf\xe9"))
     (directory / "notes.txt").write_text("text")

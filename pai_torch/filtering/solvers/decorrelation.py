@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pai_torch.filtering.arguments import can_inspect_values
-from pai_torch.filtering.factors import factor_ldl, mask_covariance
+from pai_torch.filtering.factors import can_skip_factorization, factor_ldl, mask_covariance
 from pai_torch.filtering.system import System
 
 
@@ -13,7 +13,7 @@ def decorrelate_observations(system: System) -> tuple[Tensor, Tensor, Tensor]:
     design, covariance, y = system.observation_matrix, system.observation_covariance, system.observations
     if y.shape[2] == 1:
         return design, covariance, y
-    if can_inspect_values() and not covariance.requires_grad and not covariance.tril(-1).any():
+    if can_skip_factorization(covariance):
         return design, covariance.diagonal(0, -2, -1)[..., None], y
     lower, variances = _factor_observed_parts(covariance, system.is_observed)
     rows = [list(x.unbind(2)) for x in (design, y)]

@@ -31,9 +31,10 @@ def solve_stepwise(system: System, output: Output) -> Solution | None:
             return None
         results.append(result)
     tensors = [torch.from_numpy(np.stack(x) if len(x) > 1 else x[0][None]) for x in zip(*results, strict=True)]
-    names = "filtered", output.name.lower()
-    moments = {names[i // 2 - 1]: Moments(*tensors[i : i + 2]) for i in range(2, len(tensors), 2)}
-    return Solution(tensors[0], tensors[1], **moments)
+    moments = [Moments(*tensors[i : i + 2]) for i in range(2, len(tensors), 2)]
+    if output == Output.ADJOINTS:
+        return Solution(tensors[0], tensors[1], filtered=moments[0], adjoints=moments[1])
+    return Solution(tensors[0], tensors[1], *moments)
 
 
 def _solve_series(output: Output, *arrays: Any) -> list[Array] | None:
