@@ -1,6 +1,5 @@
 """The entry point, and the translation of errors into exit statuses."""
 
-import atexit
 import gc
 import sys
 from typing import NoReturn
@@ -45,10 +44,8 @@ command_group = click.Group(
 
 def main(command: click.Command = command_group, **defaults: str) -> NoReturn:
     """Run `command`. A user's mistake prints one line and exits with status 2, and a numerical failure with 1."""
-    # The libraries hold about a million permanent objects. Repeated full garbage collections of them, during the
-    # imports and at exit, would take a quarter of a short command's time.
+    # The imports create many permanent objects, which each full garbage collection would scan again.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
-    atexit.register(_freeze_objects)
     try:
         sys.exit(command.main(standalone_mode=False, default_map=defaults, help_option_names=["-h", "--help"]))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -64,9 +61,3 @@ def main(command: click.Command = command_group, **defaults: str) -> NoReturn:
         message, status = "interrupted", 130
     click.echo(f"Error: {' '.join(map(str.strip, message.splitlines()))}", err=True)
     sys.exit(status)
-
-
-def _freeze_objects() -> None:
-    # One collection closes the files that a user's program left open.
-    gc.collect()
-    gc.freeze()

@@ -318,6 +318,7 @@ def test_inpainting_script_on_the_pretrained_checkpoint(photograph_path, tmp_pat
     arguments = "--image", photograph_path, "--output-directory", tmp_path, "--num-samples", "4", "--num-steps", "10"
     process = run_script("fps_smc_inpaint.py", *arguments)
     assert process.returncode == 0, process.stderr
+    assert "leaked" not in process.stderr
     assert "--mask" in process.stdout.splitlines()[0]
     truth, restored = (np.array(Image.open(path), dtype=float) for path in (photograph_path, tmp_path / "restored.png"))
     hole = np.pad(np.ones((16, 16), dtype=bool), 8)
